@@ -1,6 +1,7 @@
-"""Kernels that torch's compiler fuses, for work that eager ops would do in many passes over a GPU's memory.
+"""Kernels that `torch.compile` fuses, for work that eager ops would do in many passes over a GPU's memory.
 
-Each is an op, so that dispatch modes see one kernel. The CPU takes another way, and needs no compiler.
+Each is a custom op, so that dispatch modes see one kernel. Callers ask `is_worth_fusing` and keep an unfused way, which
+the CPU always takes, so that it needs no compiler.
 """
 
 import warnings
@@ -15,16 +16,19 @@ from shardwise._torch.dynamo import TorchDynamoException, never_compile
 
 DEVICE_TYPES = {"cuda"}
 ELEMENTS = 1 << 20
-"""A smaller tensor is not worth the seconds that compiling takes."""
+"""A tensor with fewer elements than this is not worth the seconds that compiling takes."""
 
 
 def is_worth_fusing(elements: int, device: torch.device) -> bool:
-    """All ranks agree, if `elements` is those of the whole tensor."""
+    """Return whether to use a fused kernel. Pass the whole tensor's number of `elements`, so that all ranks agree."""
     return device.type in DEVICE_TYPES and elements >= ELEMENTS
 
 
 def define_fused_op(schema: str, formula: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """An op without a gradient that runs `formula` compiled. Where compiling fails it warns, and runs it as it is."""
+    """Define an op with this `schema` that runs `formula`, compiled at its first call. The op has no gradient.
+
+    If compiling fails, the op warns once and runs `formula` eagerly from then on.
+    """
     chosen: list[Callable[..., Tensor]] = []
 
     @never_compile

@@ -1,4 +1,4 @@
-"""Table look-ups."""
+"""`embedding` with a table whose rows are split, and `one_hot`."""
 
 from typing import Any
 
@@ -29,7 +29,11 @@ rule("embedding", embedding_labels, takes_empty=True)
 
 @decomposition("embedding")
 def split_rows(call: Call) -> Any:
-    """For indices that all owners have, each looks up its own rows, and gives zeros for the others."""
+    """Look up rows of a table that is split by rows.
+
+    If all the table's owners have the same indices, each looks up its own rows and gives zeros for the others, and the
+    result is their sum. Otherwise the rows are fetched from their owners.
+    """
     table, indices = call.operands
     rows, mesh = table.layout.plain_split(0), call.mesh
     if call["sparse"] and type(table.tensor) is ShardTensor:  # its gradient is a ShardTensor, and so dense
@@ -56,6 +60,7 @@ def split_rows(call: Call) -> Any:
 
 
 def _from_owners(call: Call) -> Any:
+    """Fetch the rows as `table[indices]` does. The padding row gets no gradient."""
     index, padding = call["indices"], call["padding_idx"]
     expr = advanced_index_expr(call.x, [index])
     found = look_up(call, expr and expr._replace(wraps=False))
@@ -66,7 +71,7 @@ def _from_owners(call: Call) -> Any:
 
 @decomposition("one_hot", "first")
 def one_hot(call: Call) -> Any:
-    """Torch scatters into plain zeros, and so gives a plain result. Only a split model gets a split one."""
+    """Keep the result split inside a split model. Torch scatters into plain zeros, and so would give a plain result."""
     x, classes, layout = call.x, call["num_classes"], call.layout.reduced
     if not call.keeps_split or not guard_or_false(x.numel() > 0) or (call.traced and guard_or_false(classes == -1)):
         return NotImplemented

@@ -1,12 +1,18 @@
-"""Knowing an index tensor again without reading it, so that its look-ups neither wait nor have the ranks agree.
+"""Reusing what was worked out from an index tensor's values, for as long as those stay the same.
 
-The ticket for its routing is noted on its storage, which new views such as `edge_index[0]` share, and goes with that.
-All ranks must use the ticket, or none. So they agree when it is made on how long it holds, unless the index is written:
+Entries live on the tensor's storage, which new views such as `edge_index[0]` share, and are freed with it. Each has the
+version counter that it was made with and a copy of the values, since a write through NumPy or `.data` leaves the
+counter as it is. There are two kinds of entry, which differ in who must agree.
+
+`cached_by_values` holds results that a rank computes alone, so it simply computes them again after a change.
+
+`with_cached_routing` holds the handles of routings, so that a look-up neither waits nor has the ranks agree. All ranks
+must use a handle, or none. So they agree, when it is made, on its lifetime if the index is not written:
 
 - Every write to a ShardTensor is counted on all ranks, as long as no rank has a plain alias of its piece.
-- A plain tensor may be written unseen, through NumPy or `.data`, by a collective, or on one rank. Its ticket holds for
+- A plain tensor may be written unseen, through NumPy or `.data`, by a collective, or on one rank. Its handle holds for
   one call of a split model and its backward, in which all ranks run the same code.
-- In a graph, a ticket holds for one run.
+- In a graph, a handle holds for one run.
 
 Where an unseen write is possible all the same, the device compares the values with the routing's, and a change raises.
 """
@@ -97,20 +103,22 @@ def cached_by_values(
 
 
 def begin_model_call() -> None:
-    """End the tickets of plain tensors, to which anything may have happened since the last call."""
+    """End the lifetime of the handles of plain tensors, which may have been written unseen since the last call."""
     global _model_calls
     _model_calls += 1
 
 
 class CachedRouting(NamedTuple):
-    """One view of an index tensor, and the table in which it has been looked up."""
+    """One view of an index tensor, and the table, with its handle, in which it has been looked up."""
 
     table: SplitTable
     index_layout: Layout
     geometry: tuple[Any, ...]
+    """The shape, strides and storage offset of the view."""
     state: tuple[Any, ...]
-    """What must be equal besides, such as the count of writes."""
+    """Everything else that must be equal for a reuse, starting with the count of writes."""
     call: int
+    """The number of the model call in which the entry was made."""
     piece_version: int
 
     def is_for(self, other: "CachedRouting") -> bool:
@@ -124,7 +132,7 @@ class CachedRouting(NamedTuple):
 
 
 def with_cached_routing(table: SplitTable, index: Tensor, index_layout: Layout, local: Tensor) -> SplitTable:
-    """`table` with a ticket for `local`, which is this rank's piece of `index` in the layout `index_layout`."""
+    """Return `table` with a handle to the routing of `local`, this rank's piece of `index` in `index_layout`."""
     is_split, traced = type(index) is ShardTensor, is_traced(local)
     graph = graph_being_traced() if traced else None
     is_ordinary = type(index) is Tensor or (traced and type(index) is not Deferred)
@@ -157,7 +165,10 @@ def with_cached_routing(table: SplitTable, index: Tensor, index_layout: Layout, 
 
 
 def _is_in_a_call() -> bool:
-    """Backward counts, since torch's formula for an op such as `scatter_add_` makes look-ups of its own."""
+    """Return whether a split model or a backward is running.
+
+    Backward counts, since torch's formula for an op such as `scatter_add_` makes look-ups of its own.
+    """
     return SCOPE.in_model or current_autograd_node() is not None
 
 
@@ -167,6 +178,7 @@ def _state_of(entry: CachedRouting) -> TensorState:
 
 
 def _holds(entry: CachedRouting) -> bool:
+    """Return whether the entry's handle is still within the lifetime that the ranks agreed on."""
     lifetime = _state_of(entry).routing_lifetime
     return bool(
         lifetime == _UNTIL_WRITTEN or (lifetime == _IN_THIS_CALL and _is_in_a_call() and entry.call == _model_calls)

@@ -1,4 +1,4 @@
-"""Reading a split tensor by global indices. The result is split as the index is, and only the rows named travel."""
+"""Ops that read a split tensor by global indices. The result is split as the index is, and only the rows named travel."""
 
 from typing import Any
 
@@ -30,6 +30,10 @@ from shardwise._tensor.local import from_local
 
 
 def look_up(call: Call, expr: IndexExpr | None) -> Any:
+    """Return the result of `call`, which computes `expr`, by fetching rows from their owners.
+
+    It returns NotImplemented if no indexed dim is split, or if an index would have to be gathered.
+    """
     layout = call.layout.reduced
     if expr is None or not axes_on(layout, expr.dims):
         return NotImplemented
@@ -47,7 +51,7 @@ def look_up(call: Call, expr: IndexExpr | None) -> Any:
 
 
 def _cut_like_rows(expr: IndexExpr, layout: Layout) -> Layout:
-    """Every rank takes a part of an index that all have, in proportion to its rows.
+    """Return a layout that shares out a replicated index, so that each rank gets a part in proportion to its rows.
 
     An index that is roughly in the rows' order, as sorted edges are, then names few remote rows.
     """
@@ -91,7 +95,7 @@ def take(call: Call) -> Any:
 
 @decomposition("take_along_dim")
 def take_along_dim(call: Call) -> Any:
-    """Torch wraps negative indices after it has expanded them, which hides that they name whole rows."""
+    """Wrap negative indices before expanding them. Torch does that after, which hides that they name whole rows."""
     x, index, dim = call.x, call["indices"], call["dim"]
     if dim is None or not call.layout.on(dim % max(x.ndim, 1)):
         return NotImplemented
@@ -113,7 +117,10 @@ def gather(call: Call) -> Any:
 
 
 def _gather_few(call: Call) -> Tensor | None:
-    """For a few picks from each row, such as a loss makes: each rank gives those that it has, and zeros."""
+    """Gather a few elements from each row, as a loss does, or return None if there are many.
+
+    Each rank gives the elements that it has, and zeros for the others. The result is their sum, and needs no routing.
+    """
     x, index, dim, mesh = call.x, call["index"], call["dim"] % max(call.x.ndim, 1), call.mesh
     layout = call.layout.reduced
     split, rest = layout.plain_split(dim), layout.without(dim)
@@ -132,7 +139,7 @@ def _gather_few(call: Call) -> Tensor | None:
 
 
 def own_rows(index: Tensor, start: int, count: int, total: int, beyond: int) -> tuple[Tensor, Tensor]:
-    """Which indices this rank's `count` rows answer, and local indices for all.
+    """Return a mask of the indices that lie in this rank's `count` rows from `start` on, and local indices for all.
 
     An index that no rank has becomes `beyond`, which is out of range, so that every rank raises torch's error.
     """

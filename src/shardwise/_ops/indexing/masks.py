@@ -1,6 +1,7 @@
-"""Boolean masks. A result whose size depends on the data stays split, in pieces as uneven as the data makes them.
+"""Indexing by boolean masks.
 
-A graph cannot hold such a result, so there the op gathers.
+A result whose size depends on the data stays split, in pieces as uneven as the data makes them. A graph cannot hold
+such a result, so there the op gathers.
 """
 
 from typing import Any
@@ -20,7 +21,7 @@ from shardwise._tensor.local import layout_on, redistributed
 
 
 class Masked:
-    """A tensor and a mask over some of its dims, with those dims flattened and lying alike."""
+    """A tensor and a mask over its dims from `dim` on, with those dims flattened into one and split alike in both."""
 
     def __init__(self, call: Call, x: Tensor, mask: Tensor, dim: int) -> None:
         mesh = call.mesh
@@ -38,7 +39,7 @@ class Masked:
 
     @replaced_in_plan
     def picked_layout(self, count: int) -> Layout:
-        """The layout of the rows that the mask picks, of which this rank has `count`."""
+        """Return the layout of the rows that the mask selects, of which this rank has `count`."""
         if not self.layout.on(self.dim):
             return self.layout
         axes = self.layout.on(self.dim)[0].axes
@@ -47,21 +48,23 @@ class Masked:
 
     @replaced_in_plan
     def own_count(self) -> int:
-        """Return how many rows this rank's piece of the mask picks."""
+        """Return how many rows this rank's piece of the mask selects."""
         return int(self.mask.sum())
 
     def picked(self) -> Tensor:
+        """Return the rows that the mask selects, as a split tensor."""
         local = own_piece(self.flat, self.layout)[self.index]
         return wrap_result(self.call, local, self.picked_layout(local.shape[self.dim]))
 
 
 @replaced_in_plan
 def own_mask(mask: Tensor, layout: Layout) -> Tensor:
+    """Return this rank's piece of `mask`. It is a function of its own so that `plan` can replace it."""
     return own_piece(mask, layout)
 
 
 def _only_mask(call: Call) -> tuple[Tensor, int] | None:
-    """The mask and its first dim, if `indices` is one mask that fits."""
+    """Return the mask and the first dim that it covers, if the call's `indices` are a single mask of the right shape."""
     given = [(index, dim) for dim, index in enumerate(call["indices"]) if index is not None]
     if len(given) != 1 or given[0][0].dtype is not torch.bool:
         return None
@@ -70,6 +73,7 @@ def _only_mask(call: Call) -> tuple[Tensor, int] | None:
 
 
 def index_by_mask(call: Call) -> Any:
+    """Compute `x[mask]`, or return NotImplemented for any other kind of index."""
     found = _only_mask(call)
     return Masked(call, call.x, *found).picked() if found and not call.traced else NotImplemented
 
@@ -94,6 +98,7 @@ def nonzero(call: Call) -> Any:
 
 
 def assign_by_mask(call: Call) -> Any:
+    """Compute `x[mask] = values` out of place, or return NotImplemented for any other kind of index."""
     found, x, values = _only_mask(call), call.x, call["values"]
     if found is None or values.dtype is not x.dtype:
         return NotImplemented
@@ -119,7 +124,10 @@ def assign_by_mask(call: Call) -> Any:
 
 @decomposition("masked_scatter")
 def masked_scatter(call: Call) -> Any:
-    """A look-up of the source's rows, by the count of places before. A mask that repeats takes them as whole rows."""
+    """Fill each selected position by a look-up in the source, at the number of selected positions before it.
+
+    A mask that is expanded along its last dims takes whole rows of the source, which makes the index that much smaller.
+    """
     x, mask, source = call["self"], call["mask"], call["source"]
     shape = call.output.shape
     fits = mask.dtype is torch.bool and source.dtype is x.dtype and guard_or_false(source.numel() > 0)

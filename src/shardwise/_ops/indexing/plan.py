@@ -1,4 +1,4 @@
-"""What look-ups and scatters have in common: which rows a call names, and where the work on them lies."""
+"""What look-ups and scatters share: which rows a call names, and which rank handles which of its indices."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -19,17 +19,22 @@ from shardwise._torch.dispatcher import tracking_versions
 
 
 class IndexExpr(NamedTuple):
-    """Any indexing op as `x[indices]`. The picked tensor has the dims of `shape`, and the free dims of `x`."""
+    """Any indexing op, written as `x[indices]`. Its result has the dims of `shape` and the free dims of `x`.
+
+    For `x.index_select(1, index)` with `x` of shape (2, 9, 4) and 5 indices, `dims` and `result_dims` are [1], `shape`
+    is (5,), and the free dims are 0 and 2. For a scatter, the "result" is the values that are written.
+    """
 
     x: Tensor
     dims: list[int]
     """The dims of `x` that are indexed. The others are free."""
     indices: list[Tensor]
-    """One for each of `dims`. They have as many dims as `shape`, and broadcast to it."""
+    """One index for each of `dims`. They have as many dims as `shape`, and broadcast to it."""
     shape: Shape
     result_dims: list[int]
-    """Where the dims of `shape` are in the picked tensor."""
+    """Where the dims of `shape` are in the result."""
     wraps: bool
+    """Whether negative indices count from the end."""
 
     @property
     def free(self) -> list[int]:
@@ -47,15 +52,16 @@ class IndexExpr(NamedTuple):
         )
 
     def broadcasts(self, index: Tensor, dim: int) -> bool:
+        """Return whether `index` has size 1 along `dim`, where `shape` has not."""
         return guard_or_false(index.shape[dim] == 1) and not guard_or_false(self.shape[dim] == 1)
 
     def index_splits(self, mesh: MeshInfo) -> list[list[Split]]:
-        """How each index splits `shape`."""
+        """Return the splits of each index, without those of dims along which it broadcasts."""
         return [[s for s in layout_on(mesh, i).splits if not self.broadcasts(i, s.dim)] for i in self.indices]
 
 
 def index_select_expr(x: Tensor, dim: int, index: Tensor, wraps: bool = False) -> IndexExpr | None:
-    """As in `index_select`."""
+    """Return the expression for `x.index_select(dim, index)`, or None if the operands have the wrong dims."""
     if not x.ndim or index.ndim > 1:
         return None
     dim, index = dim % x.ndim, _with_dims(index, 1)
@@ -63,7 +69,10 @@ def index_select_expr(x: Tensor, dim: int, index: Tensor, wraps: bool = False) -
 
 
 def gather_expr(call: Call) -> IndexExpr | None:
-    """As in `gather`. An index that is expanded along a dim names whole rows, and that dim is free."""
+    """Return the expression for a call of `gather` or `scatter`, or None if the index does not fit.
+
+    An index that is expanded along a dim names whole rows, and that dim is free.
+    """
     x, index = call.x, call["index"]
     if not x.ndim or index.ndim != x.ndim or index.is_floating_point():
         return None
@@ -87,7 +96,7 @@ def gather_expr(call: Call) -> IndexExpr | None:
 
 
 def advanced_index_expr(x: Tensor, lists: Sequence[Tensor | None]) -> IndexExpr | None:
-    """As in `x[lists]`."""
+    """Return the expression for `x[lists]`, or None unless all indices are integer tensors."""
     given = {dim: index for dim, index in enumerate(lists) if index is not None}
     if not given or any(index.dtype not in (torch.int32, torch.int64) for index in given.values()):
         return None
@@ -105,20 +114,22 @@ def _with_dims(index: Tensor, ndim: int) -> Tensor:
 
 
 def arange_along(like: Tensor, dim: int) -> Tensor:
-    """Each element's position along `dim`, in a plain tensor that broadcasts to `like`."""
+    """Return each element's position along `dim`, as a plain tensor that broadcasts to `like`."""
     return torch.arange(like.shape[dim], device=like.device).view([-1 if d == dim else 1 for d in range(like.ndim)])
 
 
 class IndexPlan(NamedTuple):
+    """The layouts in which the ranks evaluate an `IndexExpr`."""
+
     expr: IndexExpr
     source: Layout
-    """Of `x`."""
+    """The layout of `expr.x`."""
     index_layout: Layout
-    """Of `picks.shape`: which rank handles which picks."""
+    """A layout for `expr.shape`, which says which rank handles which indices."""
 
     @classmethod
     def of(cls, expr: IndexExpr, layout: Layout, index_layout: Layout) -> "IndexPlan | None":
-        """None if an index would have to be gathered."""
+        """Plan `expr` for an `x` that lies as in `layout`. Return None if an index would have to be gathered."""
         for index, offer in zip(expr.indices, expr.index_splits(layout.mesh), strict=True):
             kept = {axis for s in index_layout.splits if not expr.broadcasts(index, s.dim) for axis in s.axes}
             if any(set(s.axes) - kept and not guard_or_false(s.extent == 1) for s in offer):
@@ -128,6 +139,7 @@ class IndexPlan(NamedTuple):
         return cls(expr, layout, index_layout).with_rows_split_over(lost)
 
     def with_rows_split_over(self, axes: Iterable[int]) -> "IndexPlan":
+        """Return this plan with `axes` moved to the longest indexed dim of `x`."""
         shape, dims = tuple(self.expr.x.shape), self.expr.dims
         dim = longest(shape, dims) if axes else None
         dim = dims[0] if dim is None else dim
@@ -135,19 +147,19 @@ class IndexPlan(NamedTuple):
 
     @property
     def replicated_axes(self) -> tuple[int, ...]:
-        """The axes that split the rows, but not the picks."""
+        """The mesh axes that split the rows but not the indices, so that their ranks name the same rows."""
         return tuple(axis for axis in axes_on(self.source, self.expr.dims) if axis not in self.index_layout.split_axes)
 
     @property
     def result_layout(self) -> Layout:
-        """The layout of the picked tensor."""
+        """The layout of the result of `x[indices]`."""
         expr = self.expr
         free = dict(zip(expr.free, expr.free_result_dims, strict=True))
         splits = [s.at(expr.result_dims[s.dim]) for s in self.index_layout.splits]
         return self.index_layout.with_splits([*splits, *(s.at(free[s.dim]) for s in self.source.off(*expr.dims))])
 
     def route(self, replicated_axes: tuple[int, ...] = ()) -> tuple[SplitTable, list[Tensor]]:
-        """The indexed dims as a table, with a ticket for its routing, and this rank's pieces of the indices."""
+        """Return the indexed dims as a table with a handle to its routing, and this rank's pieces of the indices."""
         expr, device = self.expr, self.expr.x.device
         indices = [own_piece(index, self._layout_of(index)).to(device) for index in expr.indices]
         table = SplitTable.of(expr.x.shape, self.source, expr.dims, expr.wraps, replicated_axes)
@@ -162,8 +174,10 @@ class IndexPlan(NamedTuple):
 
 
 def to_front(x: Tensor, dims: list[int]) -> Tensor:
+    """Move `dims` to the front of `x`, without an op if they are there already."""
     return x if dims == list(range(len(dims))) else x.movedim(dims, list(range(len(dims))))
 
 
 def from_front(x: Tensor, dims: list[int]) -> Tensor:
+    """Move the leading dims of `x` to `dims`, which undoes `to_front`."""
     return x if dims == list(range(len(dims))) else x.movedim(list(range(len(dims))), dims)

@@ -1,7 +1,8 @@
-"""Reading and reducing into the rows of a split table, by their global numbers.
+"""The differentiable gather and scatter of a split table's rows, by their global numbers.
 
 Each is one exchange of ghost rows, along the routing of its indices (`routing.py`). A gather and a scatter of sums are
-each other's backward, and use the same routing. Its sizes depend on data, so a graph passes on a ticket for it.
+each other's backward, and use the same routing. A routing's sizes depend on data, so a graph cannot hold it, and passes
+on a tensor that is a handle to it.
 """
 
 import math
@@ -25,6 +26,7 @@ from shardwise._torch.functions import make_apply
 
 
 def _gather(table: SplitTable, x: Tensor, indices: list[Tensor]) -> Tensor:
+    """Read the local rows while the ghost rows travel, and then fill those in."""
     routing, ndim = routing_of(table, indices), len(indices)
     row_shape = x.shape[ndim:]
 
@@ -45,6 +47,7 @@ def _gather(table: SplitTable, x: Tensor, indices: list[Tensor]) -> Tensor:
 
 
 def _scatter(op: str, table: SplitTable, values: Tensor, indices: list[Tensor]) -> Tensor:
+    """Reduce `values` by row, and then send the ghost rows to their owners, which reduce them into their own."""
     routing, dtype = routing_of(table, indices), values.dtype
     row_shape, count = values.shape[len(routing.shape) :], routing.count
     values = values.reshape(len(routing.rows), math.prod(row_shape))
@@ -57,7 +60,7 @@ def _scatter(op: str, table: SplitTable, values: Tensor, indices: list[Tensor]) 
             return target.index_add_(0, rows, parts)
         return target.scatter_reduce_(0, rows[:, None].expand_as(parts), parts, op if op == "prod" else f"a{op}")
 
-    # This rank's rows, its ghost rows, and one for the picks that are left to silent peers.
+    # This rank's rows, its ghost rows, and one for the indices whose rows a replica serves.
     both = values.new_full((count + routing.ghosts + 1, values.shape[1]), neutral_element(values.dtype, op))
     own = reduce(both, routing.rows, values)[:count]
     if routing.travels:
@@ -73,6 +76,7 @@ _Step = Callable[[SplitTable, Tensor, list[Tensor]], Tensor]
 
 
 def _run(name: str, step: _Step, table: SplitTable, x: Tensor, indices: Sequence[Tensor], shape: Shape) -> Tensor:
+    """Run `step`, whose result has `shape`, at once in eager code or as one op of a graph."""
     static_args = (table.layout.static, table.wraps, table.replicated_axes, len(indices))
     tensors = [x, *indices] if table.handle is None else [x, *indices, table.handle]
     return run_multi_step_single(
@@ -89,6 +93,7 @@ def _resume(
     tensors: list[Tensor],
     sizes: list[int],
 ) -> Tensor:
+    """Rebuild the table that `_run` has flattened, and run `step` with it."""
     layout = static.unflatten(MESHES[static.mesh], iter(sizes[ndim:]))
     table = SplitTable(tuple(sizes[:ndim]), layout, wraps, replicated_axes, *tensors[1 + ndim :])
     # A selective checkpoint must not keep a result that the ghost rows are then written to.
@@ -97,14 +102,17 @@ def _resume(
 
 
 def with_routing(table: SplitTable, indices: Sequence[Tensor], lifetime: int = 0) -> SplitTable:
-    """`table` with a ticket for the routing of `indices`, so that its look-ups need not search for that."""
+    """Return `table` with a handle to the routing of `indices`, so that its look-ups need not search for that."""
     if table.handle is not None:
         return table
     return table._replace(handle=_run("route", partial(_route, lifetime), table, indices[0], indices, (1,)))
 
 
 def _for_backward(table: SplitTable, indices: Sequence[Tensor], row_shape: Sequence[int]) -> SplitTable:
-    """A routing of single elements, as `gather` has, takes several times their memory. Backward works it out again."""
+    """Return the table that backward keeps, without its handle if the indices name single elements.
+
+    Such a routing, as `gather` has, takes several times the memory of the elements, so backward works it out again.
+    """
     return table._replace(handle=None) if len(indices) > 1 and not row_shape else table
 
 
@@ -138,6 +146,9 @@ class _DistributedScatter(Function):
 
 
 distributed_gather = make_apply(_DistributedGather)
-"""`distributed_gather(piece, table, shape, *indices)`: the rows at `indices`, which broadcast to `shape`."""
+"""`distributed_gather(piece, table, shape, *indices)` returns the rows at `indices`, which broadcast to `shape`."""
 distributed_scatter = make_apply(_DistributedScatter)
-"""From `(values, table, op, *indices)` to this rank's piece of the reduced rows. Only "sum" may need a gradient."""
+"""`distributed_scatter(values, table, op, *indices)` returns this rank's piece of `values` reduced by row.
+
+`op` is "sum", "prod", "max" or "min". Only "sum" has a gradient.
+"""

@@ -1,10 +1,13 @@
-"""Which rows of a split table each rank needs from its peers. That is worked out once for each set of indices.
+"""Which rows of a split table each rank needs from its peers. This *routing* is worked out once for each set of
+indices.
 
 A rank's *ghost rows* are the distinct rows that its indices name and that it does not have. It tells their owners how
 many they are, and then which. From then on, a look-up with the same indices is one exchange of those rows.
 
 A routing is found again by the values of its indices, so that no write can make it stale. That takes one small
-exchange, in which the ranks agree, and one wait for the device. A *ticket* from an earlier search saves both.
+exchange, in which the ranks agree, and one wait for the device. The search returns a *handle*, which is a dummy tensor
+that carries the routing through a graph. Reusing a handle saves both costs, and `index_cache.py` says when that is
+safe.
 """
 
 import math
@@ -31,18 +34,19 @@ KEPT_BYTES = 1 << 20
 _COMPARED = 16
 """New indices are compared with at most so many of the latest routings of their shape."""
 _MOST_KEPT, _OFFERED = 64, 4
+"""At most `_MOST_KEPT` routings stay without a handle, and a rank offers its peers up to `_OFFERED` that fit."""
 _ROWS, _AGREEING = ("look-up", ""), ("routing", "of an index that is new or was written to")
 
 
 class SplitTable(NamedTuple):
-    """The leading dims of a tensor, with one index for each. A row is all that lies behind them."""
+    """The leading dims of a split tensor, each of which gets one index. A row is all that lies behind them."""
 
     shape: Shape
     layout: Layout
     wraps: bool
     """Whether negative indices count from the end."""
     replicated_axes: tuple[int, ...] = ()
-    """Axes along which all ranks name the same rows. Each serves its own, and nothing travels."""
+    """The mesh axes along which all ranks name the same rows. Each serves its own, and nothing travels."""
     handle: Tensor | None = None
     """The result of `new_handle`, for the indices with which this table is about to be used."""
 
@@ -56,11 +60,12 @@ class SplitTable(NamedTuple):
 
     @property
     def axes(self) -> tuple[int, ...]:
+        """The mesh axes along which rows travel."""
         return tuple(sorted(self.layout.split_axes - set(self.replicated_axes)))
 
 
 class _OutOfBounds(IndexError, RuntimeError):
-    """Torch raises one or the other, depending on the op."""
+    """The error for an index out of range. It has both of the types that torch's indexing ops raise for that."""
 
 
 class _Report(NamedTuple):
@@ -75,7 +80,7 @@ class _Report(NamedTuple):
     """The size of the dim for which `bad_index` is out of range, or -1."""
     lifetime: int
     latest: int
-    """The highest number that it has given a routing."""
+    """The highest number that the rank has given a routing."""
 
 
 REPORT_WIDTH = len(_Report._fields) + _OFFERED
@@ -88,20 +93,20 @@ class Routing:
     latest = 0
 
     def __init__(self, table: SplitTable, indices: Sequence[Tensor]) -> None:
-        """This rank's part of the work. `connect` does the rest."""
+        """Do the local part of the work. The routing is usable once `connect` has done the collective part."""
         self.mesh, self.axes, self.key = table.layout.mesh, table.axes, _key_of(table, indices)
         self.count = math.prod(table.layout.local_shape(table.shape))
         """The number of rows in this rank's piece."""
         self.shape = torch.broadcast_shapes(*(index.shape for index in indices))
         self.derived: dict[Any, Any] = {}
-        """For what callers compute from the routing alone."""
+        """A cache for what callers compute from the routing alone."""
         self.indices: list[Tensor] = []
         self.fault, self.has_negative, self.travels = (0, -1), False, bool(self.axes)
         self.largest_served = 0
         self._find_ghost_rows(table, indices)
 
     def _find_ghost_rows(self, table: SplitTable, indices: Sequence[Tensor]) -> None:
-        """Find the owner of each pick, and the distinct rows to ask each peer for."""
+        """Find the owner of each index, and the distinct rows to ask each peer for."""
         self.indices = [index.clone(memory_format=torch.contiguous_format) for index in indices]
         if math.prod(self.shape):
             self._check_range(table, indices)
@@ -111,20 +116,22 @@ class Routing:
             owner, rows = (t.expand(self.shape).reshape(-1) for t in locate(table, indices))
 
         self.remote = (owner != self.mesh.index(self.axes)).nonzero().squeeze(1)
-        """The picks whose rows are not this rank's."""
+        """The positions of the indices whose rows are not this rank's."""
         # Rows that no peer is asked for get the key -1, which sorts first.
         span, peers = max(math.prod(table.shape), 1), self.mesh.count(self.axes)
         keys = (owner[self.remote] * span + rows[self.remote]).clamp_(min=-1)
         keys, slots = torch.cat([keys.new_full((1,), -1), keys]).unique(return_inverse=True)
+        """For each `remote` index, its place among the ghost rows, or `ghosts` if a replica serves it."""
         keys, self.ghosts = keys[1:], len(keys) - 1
         self.slots = (slots[1:] - 1) % (self.ghosts + 1)
         """For each pick that is `remote`, its place among the ghost rows, or `ghosts` if it is left to a silent peer."""
         self.rows = rows.index_copy(0, self.remote, self.count + self.slots)
-        """Each pick's row in this rank's piece followed by its ghost rows."""
+        """For each index, its row in this rank's piece followed by the ghost rows."""
         self.wanted: list[int] = torch.bincount(keys // span, minlength=peers).tolist()
         self._ghost_numbers = (keys % span).to(torch.int32 if span < 2**31 else torch.int64)
 
     def _check_range(self, table: SplitTable, indices: Sequence[Tensor]) -> None:
+        """Note an index that is out of range. It is raised in `connect`, once all ranks know of it."""
         ranges = torch.stack([end.long() for index in indices for end in index.aminmax()]).view(-1, 2).tolist()
         for (low, high), size in reversed(list(zip(ranges, table.shape, strict=True))):
             self.has_negative |= low < 0
@@ -159,7 +166,7 @@ class Routing:
         return start_rows(self.mesh, self.axes, x, counts, label=_ROWS) if self.travels else finished(x)
 
     def with_ghosts(self, piece: Tensor) -> Tensor:
-        """The piece of a table with one indexed dim, followed by its ghost rows. This is differentiable."""
+        """Return the piece of a table with one indexed dim, followed by its ghost rows. This is differentiable."""
         self.note_use(len(self.rows) * math.prod(piece.shape[1:]) * piece.itemsize)
         if not self.travels:
             return piece
@@ -180,7 +187,7 @@ class Routing:
 _ALIVE: WeakValueDictionary[int, Routing] = WeakValueDictionary()
 """All routings by their numbers. Ranks may differ in which they still have."""
 _KEPT: dict[int, Routing] = {}
-"""Those that stay although no ticket holds them, with the one that was used last at the end."""
+"""The routings that stay although no handle holds them, with the one that was used last at the end."""
 
 
 def _is_over_budget() -> bool:
@@ -198,14 +205,14 @@ def _key_of(table: SplitTable, indices: Sequence[Tensor]) -> tuple[Any, ...]:
 
 
 def routing_of(table: SplitTable, indices: Sequence[Tensor]) -> Routing:
-    """The routing on the table's ticket, or else the one that all ranks find by the values of their indices."""
+    """Return the routing on the table's handle, or else the one that all ranks find by the values of their indices."""
     routing = None if table.handle is None else tensor_state(table.handle).routing
-    # A ticket that `x[index]` has left must not let `index_select` take negative indices.
+    # A handle that `x[index]` has left must not let `index_select` take negative indices.
     return routing if routing and (table.wraps or not routing.has_negative) else search_routing(table, indices, 0)[0]
 
 
 def new_handle(table: SplitTable, indices: Sequence[Tensor], lifetime: int) -> Tensor:
-    """A tensor that a graph can pass on. Its state has the routing, and the least `lifetime` of any rank."""
+    """Return a tensor whose state has the routing of `indices`, and the shortest `lifetime` that any rank gives."""
     handle = indices[0].new_empty(1)
     state = tensor_state(handle)
     state.routing, state.routing_lifetime = search_routing(table, indices, lifetime)
@@ -214,6 +221,7 @@ def new_handle(table: SplitTable, indices: Sequence[Tensor], lifetime: int) -> T
 
 @replaced_in_plan
 def search_routing(table: SplitTable, indices: Sequence[Tensor], lifetime: int) -> tuple[Routing, int]:
+    """Return a routing that all ranks know for their `indices`, or else a new one, and the agreed `lifetime`."""
     # A checkpoint's second run does not repeat this work, and training may use what inference has left.
     with outside_checkpoints(), torch.inference_mode(False):
         known = _with_same_indices(table, indices)
@@ -230,7 +238,7 @@ def search_routing(table: SplitTable, indices: Sequence[Tensor], lifetime: int) 
 
 
 def _with_same_indices(table: SplitTable, indices: Sequence[Tensor]) -> dict[int, Routing]:
-    """The latest routings for which this rank had these very values, by their numbers."""
+    """Return the latest routings for which this rank had exactly these index values, by their numbers."""
     key = _key_of(table, indices)
     alike = [r for r in _ALIVE.values() if r.key == key and (table.wraps or not r.has_negative)][-_COMPARED:]
     if not alike:
@@ -243,7 +251,7 @@ def _with_same_indices(table: SplitTable, indices: Sequence[Tensor]) -> dict[int
 def _agree(
     table: SplitTable, like: Tensor, new: Routing | None, known: list[int], lifetime: int
 ) -> tuple[list[_Report], set[int]]:
-    """Every rank's report, and the numbers of the routings that all of them have found."""
+    """Exchange reports. Return every rank's, and the numbers of the routings that all ranks have found."""
     if new is None:
         reports = [_Report(-1, 0, 0, 0, -1, lifetime, Routing.latest)] * table.layout.mesh.count(table.axes)
     else:
@@ -256,13 +264,17 @@ def _agree(
 
 
 def exchange_reports(table: SplitTable, rows: Tensor) -> Tensor:
+    """Send one of the `rows` to each peer, and return the row that each has sent to this rank."""
     if not table.axes:
         return rows
     return start_rows(table.layout.mesh, table.axes, rows, [1] * (2 * len(rows)), label=_AGREEING).wait()
 
 
 def locate(table: SplitTable, indices: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """Each pick's owner, which is negative if that is a silent peer, and the row's number in the owner's piece."""
+    """Return the owner of each indexed row, and the row's number in the owner's piece.
+
+    The owner is negative if it is another rank along the table's `replicated_axes`.
+    """
     owner = row = indices[0].new_zeros((), dtype=torch.int64)
     for dim, (index, size) in enumerate(zip(indices, table.shape, strict=True)):
         index, splits = index.long(), table.layout.on(dim)
@@ -281,7 +293,7 @@ def locate(table: SplitTable, indices: Sequence[Tensor]) -> tuple[Tensor, Tensor
 
 
 def _owners(table: SplitTable, split: Split) -> list[int]:
-    """What each piece of `split` adds to its owner's position among the peers."""
+    """Return what each piece of `split` adds to its owner's position among the peers."""
     mesh, found = table.layout.mesh, []
     for place in product(*(range(mesh.shape[axis]) for axis in split.axes)):
         at = dict(zip(split.axes, place, strict=True))

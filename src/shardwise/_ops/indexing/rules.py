@@ -1,4 +1,4 @@
-"""Indexing by tensors of integers, along dims that are whole. `lookups.py` and `scatters.py` cross a split."""
+"""The rules for indexing by integer tensors along whole dims. `lookups.py` and `scatters.py` handle split dims."""
 
 import torch
 
@@ -8,31 +8,31 @@ from shardwise._ops.rules import LabelList, along, dims_named, independent_excep
 
 
 def _labels(call: Call, name: str | None) -> LabelList:
-    """Those of `self`, with `name` along the indexed dim."""
+    """Return the labels of `self`, with `name` for the indexed dim."""
     return [name if dim in dims_named(call, "dim") else dim for dim in range(call.x.ndim)]
 
 
 def index_select_labels(call: Call) -> DimLabels | None:
     if not call.x.ndim or not call["index"].ndim:
         return DimLabels([_labels(call, None), [None] * call["index"].ndim], [_labels(call, None)])
-    return DimLabels([_labels(call, None), ["picks"]], [_labels(call, "picks")])
+    return DimLabels([_labels(call, None), ["index"]], [_labels(call, "index")])
 
 
 def gather_labels(call: Call) -> DimLabels | None:
     if call["sparse_grad"] or call["index"].ndim != call.x.ndim:
         return None
-    return DimLabels([_labels(call, None), _labels(call, "picks")], [_labels(call, "picks")], broadcasts=False)
+    return DimLabels([_labels(call, None), _labels(call, "index")], [_labels(call, "index")], broadcasts=False)
 
 
 def index_update_labels(call: Call) -> DimLabels:
-    """`index` is a list, even where `self` is one too."""
+    """Label `index_add` and its relatives. Their index stays whole, even if it has as many dims as `self`."""
     dims = independent_except(call, dims_named(call, "dim"))
     inputs = [[None] * len(ls) if o.name == "index" else ls for o, ls in zip(call.operands, dims.inputs, strict=True)]
     return dims._replace(inputs=inputs)
 
 
 def _list_labels(call: Call) -> tuple[LabelList, list[LabelList], LabelList] | None:
-    """The labels of `self`, of each index and of the rows that `self[indices]` picks."""
+    """Return the labels of `self`, of each index, and of `self[indices]`, or None if an index is a mask."""
     lists = {dim: index for dim, index in enumerate(call["indices"]) if index is not None}
     if not lists or any(index.dtype in (torch.bool, torch.uint8) for index in lists.values()):
         return None

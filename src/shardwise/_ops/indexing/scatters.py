@@ -1,7 +1,7 @@
-"""Writing and reducing into a tensor by global indices. The result lies as the target does.
+"""Ops that write or reduce into a tensor by global indices. The result lies as the target does.
 
-Each rank first reduces its own values by row, so one row travels for each remote row that it names. Where the
-ranks hold copies of the target, their terms are summed as a whole.
+Each rank first reduces its own values by row, so one row travels for each remote row that it names. Where the ranks
+hold copies of the target, each has a partial value of all of it, and those are summed.
 """
 
 from typing import Any
@@ -35,6 +35,8 @@ _COMBINE: dict[str, Any] = {"sum": torch.add, "prod": torch.mul, "max": torch.ma
 
 
 def _scatter_decomposition(ops: str) -> Any:
+    """Register a handler for `ops`, and also for their in-place forms with a whole target."""
+
     def register(handler: Handler) -> Handler:
         return decomposition(ops)(decomposition(ops, "into whole")(handler))
 
@@ -107,7 +109,10 @@ def _needs_grad(*tensors: Tensor) -> bool:
 
 
 def _plan_scatter(call: Call, expr: IndexExpr, values: Tensor | None = None) -> IndexPlan | None:
-    """None if neither the picks nor the rows are split, or if an operand would have to be gathered."""
+    """Return the plan of a scatter, in which the indices are split as `values` are where that is possible.
+
+    Return None if neither the indices nor the rows are split, or if an operand would have to be gathered.
+    """
     layout, index_splits = call.layout.reduced, expr.index_splits(call.mesh)
     theirs = call.mesh.whole if values is None else layout_on(call.mesh, values)
     free = set(axes_on(layout, expr.free))
@@ -130,12 +135,12 @@ def _plan_scatter(call: Call, expr: IndexExpr, values: Tensor | None = None) -> 
 
 
 def _target_replica_axes(plan: IndexPlan) -> set[int]:
-    """The axes that split the picks, but not the target."""
+    """Return the mesh axes that split the indices but not the target."""
     return plan.index_layout.split_axes - plan.source.split_axes
 
 
 def _reduced(call: Call, plan: IndexPlan, local: Tensor, op: str, layout: Layout) -> Tensor:
-    """This rank's piece, in `layout`, of all ranks' `local` values reduced by row."""
+    """Reduce all ranks' `local` values by row, and return this rank's piece of that in `layout`."""
     if op != "sum":  # no all-reduce takes products, or carries NaN through a maximum
         plan = plan.with_rows_split_over(_target_replica_axes(plan))
     table, indices = plan.route(plan.replicated_axes)
@@ -146,7 +151,7 @@ def _reduced(call: Call, plan: IndexPlan, local: Tensor, op: str, layout: Layout
 
 
 def _counts(call: Call, plan: IndexPlan) -> Tensor:
-    """How often each row of this rank's piece is named. It broadcasts to the piece."""
+    """Return how often each row of this rank's piece is named, in a shape that broadcasts to the piece."""
     expr, source = plan.expr, plan.source
     shape = (*plan.index_layout.local_shape(expr.shape), *[1] * len(expr.free))
     ones = torch.ones(shape, dtype=torch.int64, device=expr.x.device)
@@ -158,6 +163,7 @@ def _result(call: Call, plan: IndexPlan, local: Tensor) -> Tensor:
 
 
 def _fill(call: Call, expr: IndexExpr | None, value: Any) -> Any:
+    """Return the target with the scalar `value` in every row that `expr` names."""
     plan = expr and _plan_scatter(call, expr)
     if not plan or type(value) is ShardTensor:
         return NotImplemented
@@ -165,6 +171,7 @@ def _fill(call: Call, expr: IndexExpr | None, value: Any) -> Any:
 
 
 def _scatter(call: Call, expr: IndexExpr, values: Tensor, reduce: str) -> Any:
+    """Return the target with `values` reduced into the rows that `expr` names. The reduction "put" overwrites."""
     x, plan = call.x, _plan_scatter(call, expr, values)
     if plan is None or values.dtype is not x.dtype or reduce not in (*_OPS, "put"):
         return NotImplemented
@@ -196,7 +203,7 @@ def _scatter(call: Call, expr: IndexExpr, values: Tensor, reduce: str) -> Any:
 
 
 def _put(plan: IndexPlan, own: Tensor, local: Tensor) -> Tensor:
-    """Of several values for one row the last stays, as on one CPU."""
+    """Write `local` into this rank's piece `own`. Of several values for one row the last stays, as on one CPU."""
     expr, (table, indices) = plan.expr, plan.route(plan.replicated_axes)
     shape, like = plan.index_layout.local_shape(expr.shape), own.new_empty(()).expand(expr.shape)
     turn = torch.zeros((), dtype=torch.int64, device=own.device)
@@ -213,7 +220,7 @@ def _put(plan: IndexPlan, own: Tensor, local: Tensor) -> Tensor:
 
 
 def _by_torchs_formula(call: Call, plan: IndexPlan) -> Tensor:
-    """The op as a write to a copy, for which autograd applies its own formula to the split tensors.
+    """Run the op as a write to a copy, so that autograd applies its own formula to the split tensors.
 
     That formula is made of look-ups and sums, and has its own ways with ties, zeros and repeated indices.
     """

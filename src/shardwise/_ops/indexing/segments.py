@@ -1,4 +1,4 @@
-"""Packed rows, which offsets or lengths divide into segments.
+"""Ops on packed rows, which offsets or lengths divide into segments.
 
 The cuts are moved to the ends of segments, so only the rows of a segment that a cut divides travel. Each rank then runs
 the kernel itself, with offsets that start at its own piece.
@@ -32,11 +32,11 @@ class Segments(NamedTuple):
     packed: Layout
     """The layout in which the kernel takes the tensor."""
     reduced: Layout
-    """That of a result with one row for each segment."""
+    """The layout of a result with one row for each segment."""
     offsets: Tensor
     """Where this rank's segments start in its piece, and where the last one ends."""
     lengths: Tensor | None = None
-    """If the cuts divide segments, so that each rank gives a part of every sum, the lengths of all segments."""
+    """The lengths of all segments, if the cuts divide segments and each rank gives a part of every sum."""
 
 
 @in_plan_returns(None)
@@ -49,9 +49,10 @@ def segments_of(
     like: Split | None = None,
     is_sum: bool = False,
 ) -> Segments | None:
-    """How to share out the segments of `x` along `dim`. None if `bounds` is not valid, or differs within a batch.
+    """Share out the segments of `x` along `dim`. Return None if `bounds` is not valid, or differs within a batch.
 
-    The segments are split as in `like`, or else as `bounds` is, or else so that the fewest rows move.
+    The segments are split as in `like`, or else as `bounds` is, or else so that the fewest rows move. `is_sum` allows a
+    few long segments to stay divided by the cuts.
     """
     fits = 0 < bounds.ndim <= dim + 1 <= x.ndim and all(n in (1, m) for n, m in zip(bounds.shape[:-1], x.shape))
     if not fits or not bounds.numel() or bounds.dtype not in (torch.int32, torch.int64):
@@ -102,7 +103,7 @@ def _plan_segments(
 
 
 def on_segments(kernel: Callable[[Tensor, Tensor], Any], segments: Segments, x: Tensor, dim: int) -> list[Tensor]:
-    """This rank's pieces of the results of `kernel(x, offsets)`, whose offsets have a dim for each up to `dim`."""
+    """Return this rank's pieces of the results of `kernel(x, offsets)`, where `offsets` has `dim + 1` dims."""
     rows = segments.packed.plain_split(dim)
     if rows and len(rows.sizes) > 1 and max(rows.sizes) == rows.total and is_large(x.shape, x.itemsize):
         problem = f"runs on one rank alone, which gets all the rows of {tuple(x.shape)}. Split another dim."
@@ -116,7 +117,7 @@ def on_segments(kernel: Callable[[Tensor, Tensor], Any], segments: Segments, x: 
 def reduce_segments(
     kernel: Callable[[str, Tensor, Tensor], Tensor], reduce: str, segments: Segments, x: Tensor, dim: int, least: int
 ) -> Tensor:
-    """The whole result of `kernel(reduce, x, offsets)`. A mean divides by no less than `least`."""
+    """Return the global result of `kernel(reduce, x, offsets)`. A mean divides by no less than `least`."""
     lengths = segments.lengths
     (local,) = on_segments(partial(kernel, reduce if lengths is None else "sum"), segments, x, dim)
     result = wrap_eager_result(local, segments.reduced)
@@ -126,7 +127,7 @@ def reduce_segments(
 
 
 def allows_partial_sums(reduce: str, x: Tensor) -> bool:
-    """Whether the ranks may each reduce a part of a segment. Parts in half precision would be rounded."""
+    """Return whether the ranks may each reduce a part of a segment. In half precision the parts would be rounded."""
     return reduce in ("sum", "mean") and x.dtype in (torch.float32, torch.float64)
 
 
@@ -154,7 +155,7 @@ def segment_reduce(call: Call) -> Any:
 @decomposition("repeat_interleave.self_Tensor")
 @in_plan_returns(NotImplemented)
 def repeat_rows(call: Call) -> Any:
-    """With split counts, each rank repeats its own rows. The pieces of the result are as uneven as the counts."""
+    """Let each rank repeat its own rows, if the counts are split. The result's pieces are as uneven as the counts."""
     x, repeats, mesh = call["self"], call["repeats"], call.mesh
     if call.traced or repeats.ndim != 1 or not layout_on(mesh, repeats).splits:
         return NotImplemented

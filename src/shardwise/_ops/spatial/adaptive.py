@@ -1,4 +1,4 @@
-"""Adaptive pooling. The whole dims are pooled first, so that less is left to travel."""
+"""Adaptive pooling. The whole dims are pooled first, so that less is left to travel, and then each split dim in turn."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ for _n in (1, 2, 3):
 
 
 def _whole_dims_pooled(call: Call, layout: Layout, dtype: torch.dtype) -> tuple[Any, Tensor]:
-    """The op on this rank's piece, with split dims kept as they are, or None if all are split; and that piece."""
+    """Return this rank's piece pooled along its whole dims, or None if there are none, and the piece itself."""
     dims = pooled_dims(call)
     local = never_empty(own_piece(call.x, layout), layout, layout.split_dims, 0).to(dtype)
     if all(map(layout.on, dims)):
@@ -35,7 +35,11 @@ def _whole_dims_pooled(call: Call, layout: Layout, dtype: torch.dtype) -> tuple[
 
 
 def _read(call: Call, x: Tensor, split: Split) -> tuple[Windows, Tensor, Tensor, Tensor]:
-    """What this rank reads, the rows there of each of its windows, made equally long, and which of those are real."""
+    """Read the halo along `split`, and return the `Windows`, the rows read, and an index and a mask into those rows.
+
+    The index has one row for each of this rank's windows. Windows differ in length, so the mask is False where a short
+    one has been filled up.
+    """
     layout, rows, count = layout_on(call.mesh, x), split.total, call.output.shape[split.dim]
     halo_spec = HaloSpec(split, split.recut(count, 0, count, rows), 0, count - 1, rows, count)
     windows, row = (
@@ -100,7 +104,10 @@ def maximum(call: Call) -> Any:
 
 
 def _first_largest(x: Tensor, index: Tensor, dim: int, real: Any = True) -> tuple[Tensor, Tensor]:
-    """Among ties the lowest `index` wins, and among NaNs the highest, as in torch's kernels."""
+    """Return the maximum of `x` along `dim`, and its `index`.
+
+    Among ties the lowest index wins, and among NaNs the highest, as in torch's kernels.
+    """
     never = torch.iinfo(index.dtype).max
     rank = torch.where(x.isnan(), -1 - index, index.masked_fill(x != x.detach().amax(dim, keepdim=True), never))
     best = rank.amin(dim, keepdim=True)

@@ -1,4 +1,4 @@
-"""Convolution and transposed convolution."""
+"""Convolution and transposed convolution, as a stencil."""
 
 from collections.abc import Hashable, Sequence
 from functools import partial
@@ -27,6 +27,7 @@ _CONVOLUTION_BACKWARD = cpp_binding_of(torch.ops.aten.convolution_backward.defau
 
 
 def convolution_labels(call: Call) -> DimLabels:
+    """Let the batch and the output channels be split, and any spatial dim along which the kernel is pointwise."""
     x, weight, transposed = call.x, call["weight"], call["transposed"]
 
     def pointwise(dim: int) -> bool:
@@ -50,7 +51,7 @@ rule(
 
 
 class _ConvKernel(NamedTuple):
-    """The arguments of `convolution_labels` after the tensors."""
+    """The `Kernel` of a convolution. Its fields are the arguments of `aten.convolution` after the tensors."""
 
     stride: list[int]
     padding: list[int]
@@ -68,6 +69,7 @@ class _ConvKernel(NamedTuple):
 
 @lowering("convolution")
 def convolve(call: Call) -> Any:
+    """Plan a convolution of an input that is split along its spatial dims. A split of the channels is moved away."""
     x, weight, shape, dtype = call.x, call["weight"], call.output.shape, call.result_dtype
     space = range(2, x.ndim)
     if not any(map(call.layout.on, range(1, x.ndim))) or guard_or_false(x.numel() == 0):
@@ -120,9 +122,10 @@ def convolve(call: Call) -> Any:
 def _local_convolution(
     kernel: _ConvKernel, spans: list[int], results: Box, rows: Box | None, trims: bool = False
 ) -> LocalKernel:
-    """Torch pads both ends alike, so the padding that one end needs may give extra results at the other.
+    """Return the kernel that computes `results` from `rows` of the input, as `Stencil.local` must.
 
-    With `trims`, the taps of the weight that meet only padding are left out.
+    Torch pads both ends alike, so the padding that one end needs may give extra results at the other. With `trims`, the
+    taps of the weight that meet only padding are left out.
     """
     padding, made, taps = list(kernel.padding), [], []
     for wanted in results:
@@ -144,7 +147,10 @@ def _local_convolution(
 def _local_transposed(
     kernel: _ConvKernel, spans: list[int], halo_specs: list[HaloSpec], traced: bool, results: Box, rows: Box | None
 ) -> LocalKernel | None:
-    """A transposed convolution's padding takes results off both ends, and its output padding puts some back."""
+    """Return the transposed kernel that computes `results` from `rows` of the input, as `Stencil.local` must.
+
+    A transposed convolution's padding takes results off both ends, and its output padding puts some back.
+    """
     padding, extra, made = list(kernel.padding), list(kernel.output_padding), []
     for wanted, (dim, start, length) in zip(results, rows or map(HaloSpec.read_by, halo_specs, results), strict=True):
         i, stride = dim - 2, kernel.stride[dim - 2]

@@ -1,4 +1,4 @@
-"""A hand-written padding of a split tensor, as one copy of the piece and one exchange of the rims.
+"""Running a user's padding function (a rule with `pads=True`) as one copy of the piece and one exchange for the border.
 
 Every rank finds the same `PaddingMap`, and knows all pieces. So it plans alone what it sends and receives, once for
 each shape and layout. Backward is the same plan in reverse. A graph has one call for each, which plans at run time.
@@ -57,10 +57,11 @@ class _SplitPadding(NamedTuple):
     shape: Shape
     layout: Layout
     reserved: ReservedRows = ReservedRows(0, 0, 0)
-    """A dim, and the rows before and after this rank's result that are left for a convolution's halo."""
+    """The rows round this rank's result that are left for a convolution's halo."""
 
     @property
     def result(self) -> tuple[Shape, Layout]:
+        """The shape and the layout of the padded tensor."""
         before, after, _ = self.margins
         shape = tuple(n + a + b for n, a, b in zip(self.shape, before, after, strict=True))
         return shape, self.layout.with_splits(
@@ -93,7 +94,7 @@ def _on_the_host(name: str, shape: Shape) -> Iterator[None]:
 
 @lru_cache(maxsize=64)
 def _cached_map(name: str, dims: Shape, sizes: Shape, ndim: int) -> PaddingMap:
-    """From a run with one row of each dim that is not among `dims`, which have these `sizes`."""
+    """Trace the padding on an input with these `sizes` along `dims`, and one row in every other dim."""
     size_of = dict(zip(dims, sizes, strict=True))
     try:
         return trace_padding(PADDINGS[name], tuple(size_of.get(dim, 1) for dim in range(ndim)))
@@ -106,7 +107,7 @@ def _map_for(name: str, dims: Shape, shape: Shape) -> PaddingMap:
 
 
 def margins_of(name: str, dims: Shape, x: ShardTensor) -> PaddingMargins:
-    """For the padding `PADDINGS[name]`. A graph takes them from the sizes that it is traced with."""
+    """Return the margins that `PADDINGS[name]` adds to `x`. A graph takes them from the sizes that it is traced with."""
     return _margins(name, dims, tuple(map(size_hint, x.shape)), x._spec.order, x.dtype)
 
 
@@ -125,9 +126,9 @@ def _margins(name: str, dims: Shape, shape: Shape, order: Order, dtype: torch.dt
 
 
 class _PaddingPlan(NamedTuple):
-    """What this rank does. An *element* is one place along the job's dims, with all rows of the other dims.
+    """What this rank does. An *element* is one place along the padding's dims, with all rows of the other dims.
 
-    The *pool* has the elements that arrive from peers, and then those of the piece that this rank's own rim reads.
+    The *pool* has the elements that arrive from peers, and then those of the piece that this rank's own border reads.
     """
 
     piece: Shape
@@ -135,20 +136,21 @@ class _PaddingPlan(NamedTuple):
     inside: tuple[slice, ...]
     """Where the piece lies in the result."""
     front: Shape
-    """The permutation that brings the job's dims to the front."""
+    """The permutation that brings the padding's dims to the front."""
     sources: tuple[Tensor, ...]
     """The places in the piece of the elements that leave, and then of those for the pool."""
     targets: tuple[Tensor, ...]
-    """The places in the result of the rim's elements."""
+    """The places in the result of the border's elements."""
     product: tuple[Tensor, Tensor, Tensor]
-    """The sparse matrix from the pool to the rim: its rows, columns and weights."""
+    """The rows, columns and weights of the sparse matrix from the pool to the border."""
     pool: int
+    """The number of elements in the pool."""
     forth: "_Swap"
     back: "_Swap"
 
 
 class _Swap(NamedTuple):
-    """Replaces the first `leaving` elements of a list by the `arriving` ones of peers."""
+    """An exchange that replaces the first `leaving` elements of a list by the `arriving` ones of peers."""
 
     exchange: Exchange | None
     leaving: int
@@ -167,7 +169,7 @@ class _Swap(NamedTuple):
 
 
 def _held(elements: Tensor, dims: Shape, shape: Shape, layout: Layout) -> tuple[Tensor, Tensor]:
-    """Each element's owner among the ranks that split `dims`, and its number in the owner's piece."""
+    """Return each element's owner among the ranks that split `dims`, and its number in the owner's piece."""
     table = SplitTable.of(shape, layout, dims)
     owners, sizes = locate(table, torch.unravel_index(elements, table.shape))
     return owners.expand_as(elements), sizes
@@ -191,7 +193,10 @@ def _plan(padding: _SplitPadding, dtype: torch.dtype, device: torch.device) -> _
         readers, weights, sources = [column[sources >= 0] for column in (readers, weights, sources)]
 
         def by_peer(peers: Tensor, elements: Tensor) -> tuple[Tensor, Tensor, list[int]]:
-            """The distinct pairs in the order of the peers, this rank's last; each given pair's place; the counts."""
+            """Return the distinct elements sorted by peer, each given one's place among them, and each peer's count.
+
+            This rank's own elements come last, and are not counted.
+            """
             keys, places = (peers.where(peers != here, mesh.count(axes)) * count + elements).unique(return_inverse=True)
             return keys % count, places, torch.bincount(keys // count, minlength=mesh.count(axes) + 1).tolist()[:-1]
 
@@ -226,7 +231,7 @@ def _plan(padding: _SplitPadding, dtype: torch.dtype, device: torch.device) -> _
 
 
 def _multiplied(rows: Tensor, columns: Tensor, weights: Tensor, elements: Tensor, count: int) -> Tensor:
-    """A sparse matrix of `count` rows times a list of elements. Half precision is rounded once."""
+    """Multiply a sparse matrix of `count` rows by a list of elements. Half precision is rounded once."""
     rest = elements.shape[1:]
     products = elements.index_select(0, columns).view(len(columns), math.prod(rest)) * weights
     total = products.new_zeros(count, products.shape[1]).index_add_(0, rows, products)
@@ -261,14 +266,14 @@ def _resume(
     tensors: list[Tensor],
     sizes: list[int],
 ) -> Tensor:
-    """A graph's call, whose result has its dims in the order that they have in memory."""
+    """Run the padding or its adjoint for a graph. The result has its dims in the order that they have in memory."""
     ndim = tensors[0].ndim
     padding = _SplitPadding(*fields, tuple(sizes[:ndim]), static.unflatten(MESHES[static.mesh], iter(sizes[ndim:])))
     return (_adjoint if adjoint else _forward)(padding, tensors[0]).permute(padding.margins.order)
 
 
 class _Pad(torch.autograd.Function):
-    """The padding of a piece, or its adjoint. Each is the other's backward."""
+    """Computes the padding of a piece, or its adjoint. Each is the other's backward."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, padding: _SplitPadding, adjoint: bool) -> Tensor:
@@ -292,7 +297,7 @@ _pad = make_apply(_Pad, direct=True)
 
 
 def _lowered(name: str, dims: Shape, margins: PaddingMargins, spec: Spec) -> tuple[_SplitPadding, Spec, Rows | None]:
-    """The job, the spec of its result, and where the result's piece lies in a buffer with room, if it has one."""
+    """Return the padding for an input with `spec`, the result's spec, and its piece's rows in a halo buffer, if any."""
     grown = [dim for dim in dims if margins.before[dim] + margins.after[dim]]
     padding = _SplitPadding(name, dims, margins, spec.shape, in_ranges(spec.layout, spec.shape, grown))
     (shape, layout), order = padding.result, None if list(margins.order) == sorted(margins.order) else margins.order
@@ -312,12 +317,12 @@ _cached_lowered = lru_cache(maxsize=1024)(_lowered)
 
 
 def paddings_planned() -> int:
-    """How often eager code has padded by a plan, which tells `testing` that a rule has been used."""
+    """Return how often eager code has padded by a plan, which tells `testing` that a rule has been used."""
     return sum(_cached_lowered.cache_info()[:2])
 
 
 def apply_padding(x: ShardTensor, name: str, dims: Shape, margins: PaddingMargins) -> Tensor:
-    """`PADDINGS[name](x)`. Along a split dim, the first and the last rank get the new rows."""
+    """Return `PADDINGS[name](x)`. Along a split dim, the first and the last rank get the new rows."""
     padding, spec, own = (_lowered if x._spec.traced else _cached_lowered)(name, dims, margins, x._spec)
     local = _pad(readonly_piece(x, padding.layout), padding, False)
     return from_halo_buffer(local, spec, own, False) if own else from_local(local, spec.layout, spec.layout, spec)

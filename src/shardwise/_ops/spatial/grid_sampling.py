@@ -1,4 +1,4 @@
-"""`grid_sample` of a split input. A rank fetches the box of rows that its part of the grid reaches."""
+"""`grid_sample` of a split input. Each rank fetches the box of rows that its part of the grid reaches."""
 
 import math
 from collections.abc import Sequence
@@ -64,13 +64,15 @@ def grid_sample(call: Call) -> Any:
 
 
 class _Sampler(NamedTuple):
+    """The static arguments of one `grid_sample`. Its `forward` and `backward` are what a graph calls."""
+
     source: StaticLayout
     mode: int
     padding: int
     corners: bool
 
     def sample(self, piece: Tensor, grid: Tensor, sizes: Sequence[int]) -> Tensor:
-        """Differentiable. The numbers are the input's shape, and those of its layout."""
+        """Sample at this rank's `grid`, differentiably. `sizes` has the input's shape, and then its layout's sizes."""
         rest = iter(sizes)
         shape = tuple(islice(rest, piece.ndim))
         layout = self.source.unflatten(MESHES[self.source.mesh], rest)
@@ -96,7 +98,7 @@ class _Sampler(NamedTuple):
         return self._on_box(box, torch.stack(coordinates, -1))
 
     def _on_box(self, box: Tensor, grid: Tensor) -> Tensor:
-        """The kernels refuse empty tensors, or give them no gradient."""
+        """Run torch's kernel. Empty tensors get an extra row, since it refuses them or gives them no gradient."""
         shape = (*box.shape[:2], *grid.shape[1:-1])
         for dim in (dim for dim in range(2) if not box.shape[dim]):
             box = with_extra_row(box, dim, 0)
@@ -105,10 +107,15 @@ class _Sampler(NamedTuple):
         return torch.grid_sampler(box, grid, self.mode, self.padding, self.corners)[tuple(map(slice, shape))]
 
     def _pixels(self, coordinate: Tensor, size: int) -> Tensor:
+        """Convert a coordinate from the range [-1, 1] to pixels."""
         return (coordinate + 1) * ((size - 1) / 2) if self.corners else (coordinate + 1) * (size / 2) - 0.5
 
     def _reach(self, at: Tensor, size: int, layout: Layout, dim: int) -> range:
-        """Two rows at least. It has the input's own edge wherever a point passes that, so padding works alike."""
+        """Return the rows of `dim` that the points `at` read, which are at least two.
+
+        The range has the input's own edge wherever a point passes that, so that the kernel pads the box as it would the
+        input.
+        """
         low, high = coordinate_range(at, layout, dim)
         if not (math.isfinite(low) and math.isfinite(high)):
             return range(size)
@@ -119,7 +126,7 @@ class _Sampler(NamedTuple):
         return range(first, min(max(last + 1, first + 2), size))
 
     def _within(self, at: Tensor, rows: range, size: int) -> Tensor:
-        """The coordinate of the same point in a tensor of these rows only."""
+        """Return the grid coordinate of the pixels `at` in a tensor that has only these `rows`."""
         if self.mode == NEAREST:
             at = at.round() - rows.start
         else:
@@ -148,7 +155,10 @@ class _Sampler(NamedTuple):
 
 
 class _TracedSample(Function):
-    """The box's size depends on the grid's values, so a graph cannot keep it. Backward fetches it again."""
+    """`grid_sample` as one op of a graph, whose backward fetches the box again.
+
+    The box's size depends on the grid's values, so a graph cannot save it.
+    """
 
     @staticmethod
     def forward(ctx: Any, sampler: _Sampler, sizes: list[int], piece: Tensor, grid: Tensor) -> Tensor:

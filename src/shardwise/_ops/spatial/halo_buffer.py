@@ -1,7 +1,7 @@
-"""Pieces with room for a halo, so that `pad` and then a convolution copy a piece once, as one process does.
+"""Pieces with spare rows for a halo, so that `pad` and then a convolution copy a piece once, as one process does.
 
-The result of the pad keeps its piece inside a buffer that has a few more rows at each cut. A convolution whose halo
-fits writes it there, and runs on the buffer. Its gradient goes back to the pad in the same form. Any other use of
+The result of the pad keeps its piece inside a *halo buffer*, which has a few more rows at each cut. A convolution whose
+halo fits writes it there, and runs on the buffer. Its gradient goes back to the pad in the same form. Any other use of
 either tensor first copies the piece out. Each rank decides alone, since the exchange is the same in both cases.
 """
 
@@ -36,9 +36,9 @@ class ReservedRows(NamedTuple):
 def rows_to_reserve(
     shape: Shape, dtype: torch.dtype, layout: Layout, margins: dict[int, tuple[int, int]]
 ) -> ReservedRows | None:
-    """The split dim that a pad grows by its `margins`, and the rows of room before and after this rank's piece.
+    """Return the rows to reserve for a halo in the result of a pad that adds these `margins`.
 
-    None unless it adds a few rows round thick pieces of an image, as it does for a convolution.
+    Return None unless the pad adds a few rows round thick pieces of an image, as it does for a convolution.
     """
     dims = [dim for dim in margins if layout.on(dim)]
     if layout.partials or len(dims) != 1 or not dtype.is_floating_point or len(shape) > 5:
@@ -59,7 +59,7 @@ def rows_to_reserve(
 
 
 class HaloBuffer:
-    """The source of a piece that is the `own` rows of `buffer`, until the piece is copied out."""
+    """The lazy source of a ShardTensor's piece, which is the `own` rows of `buffer` until it is copied out."""
 
     def __init__(self, buffer: Tensor, own: Rows, is_gradient: bool) -> None:
         self.buffer: Tensor | None = buffer
@@ -67,7 +67,7 @@ class HaloBuffer:
         self.hooks = saved_tensor_hooks()
 
     def piece(self, x: ShardTensor) -> Tensor:
-        """Aliases that share this source, as after `y.data = x`, get the same piece."""
+        """Copy the piece out for `x`. Aliases that share this source, as after `y.data = x`, get the same piece."""
         if self.buffer is not None:
             with torch.inference_mode(self.buffer.is_inference()), outside_checkpoints():
                 self._piece, self.buffer = x._spec.conform(self.buffer.narrow(*self.own)), None
@@ -75,7 +75,7 @@ class HaloBuffer:
         return self._piece
 
     def free_buffer(self) -> Tensor | None:
-        """The buffer, if it still holds the piece and a halo may be written into it now."""
+        """Return the buffer, if it still holds the piece and a halo may be written into it now."""
         if self.buffer is None or self.is_taken or self.buffer.is_inference() != torch.is_inference_mode_enabled():
             return None
         return self.buffer
@@ -88,9 +88,10 @@ def _in_buffer(buffer: Tensor, spec: Spec, own: Rows, is_gradient: bool) -> Shar
 
 
 def _usable_source(x: Tensor, **_: Any) -> HaloBuffer | None:
-    """A checkpoint must save the same in both its runs, although a hook may read `x` in only one of them.
+    """Return the `HaloBuffer` of `x`, if it has one that a convolution may use now.
 
-    So it uses no room that was made outside it, and always uses its own, if need be with a new buffer.
+    A checkpoint must save the same in both its runs, although a hook may read `x` in only one of them. So it uses no
+    `HaloBuffer` that was made outside it, and always uses its own, if need be with new memory.
     """
     source = vars(x).get("_source")
     if type(source) is not HaloBuffer or source.is_gradient or source.hooks != saved_tensor_hooks():
@@ -99,7 +100,7 @@ def _usable_source(x: Tensor, **_: Any) -> HaloBuffer | None:
 
 
 def take_halo_buffer(x: Tensor, own: Rows, lengths: range) -> Tensor | None:
-    """The buffer of `x`, if the piece is its `own` rows and it has one of these `lengths`, for the caller to fill."""
+    """Return the buffer of `x` for the caller to fill, if the piece is its `own` rows and it has one of `lengths`."""
     source = _usable_source(x)
     if not (source and source.own == own and source.length in lengths):
         return None
@@ -109,7 +110,7 @@ def take_halo_buffer(x: Tensor, own: Rows, lengths: range) -> Tensor | None:
 
 @decomposition("_to_copy", "first", when=_usable_source)
 def cast_buffer(call: Call) -> Any:
-    """Autocast casts a convolution's input before shardwise sees the convolution."""
+    """Cast the whole buffer and keep it, since autocast casts a convolution's input before shardwise sees the op."""
     x, dtype, source = call.x, call["dtype"], _usable_source(call.x)
     stays = call["device"] in (None, x.device) and call["layout"] in (None, torch.strided) and not call["pin_memory"]
     if not (source and stays and dtype and dtype.is_floating_point) or call["memory_format"] not in _SAME_FORMAT:
@@ -119,12 +120,15 @@ def cast_buffer(call: Call) -> Any:
 
 
 def padded_to(piece: Tensor, own: Rows, length: int) -> Tensor:
-    """`piece` as the `own` rows among `length` rows of zeros."""
+    """Return `piece` as the `own` rows among `length` rows of zeros."""
     return torch.constant_pad_nd(piece, [0, 0] * (piece.ndim - 1 - own.dim) + [own.start, length - own.stop])
 
 
 class _FromHaloBuffer(torch.autograd.Function):
-    """`from_local` for the `own` rows of a buffer. With `clears`, the gradient of its other rows must be zeros."""
+    """Does what `from_local` does, for a piece that is the `own` rows of a buffer.
+
+    With `clears`, the gradient of the buffer's other rows is set to zero, since the pad would add it to the input's.
+    """
 
     @staticmethod
     def forward(ctx: Any, buffer: Tensor, spec: Spec, own: Rows, clears: bool) -> Tensor:
@@ -148,7 +152,7 @@ class _FromHaloBuffer(torch.autograd.Function):
 
 
 class _BufferOf(torch.autograd.Function):
-    """`to_local` for a piece with its room. Only the gradient of the piece's own rows counts."""
+    """Does what `to_local` does, but returns the whole buffer. Only the gradient of the piece's own rows counts."""
 
     @staticmethod
     def forward(ctx: Any, x: ShardTensor, source: HaloBuffer) -> Tensor:

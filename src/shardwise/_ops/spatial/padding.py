@@ -1,4 +1,4 @@
-"""Padding. Along a split dim, the first and the last rank get the new rows."""
+"""Torch's padding ops. Along a split dim, the first and the last rank get the new rows."""
 
 from typing import Any
 
@@ -27,7 +27,7 @@ EDGE_PADS = " ".join(f"{kind}_pad{n}d" for kind in ("reflection", "replication")
 
 
 def _margins(call: Call) -> dict[int, tuple[int, int]]:
-    """How much a pad adds before and after each dim that it changes."""
+    """Return how many rows a pad adds before and after each dim that it changes."""
     pad = call.args[1]
     pairs = {call.x.ndim - 1 - i: (pad[2 * i], pad[2 * i + 1]) for i in range(len(pad) // 2)}
     return {
@@ -36,12 +36,13 @@ def _margins(call: Call) -> dict[int, tuple[int, int]]:
 
 
 def _pad_list(call: Call, margins: dict[int, tuple[int, int]]) -> list[int]:
+    """Return `margins` in the form of the op's own argument, which starts with the last dim."""
     dims = range(call.x.ndim - 1, call.x.ndim - 1 - len(call.args[1]) // 2, -1)
     return [n for dim in dims for n in margins.get(dim, (0, 0))]
 
 
 def _cropped(x: Tensor, margins: dict[int, tuple[int, int]]) -> tuple[Tensor, dict[int, tuple[int, int]]] | None:
-    """If some margins are negative: `x` without those rows, and the margins that are left."""
+    """Return `x` without the rows that negative margins remove, and the margins left. Return None if none is negative."""
     crops = {
         dim: (sym_max(-a, 0), sym_max(-b, 0))
         for dim, (a, b) in margins.items()
@@ -62,10 +63,10 @@ rule(EDGE_PADS, _except_margins, channels_last=lambda call: on_cpu(call) and len
 
 @lowering(f"constant_pad_nd {EDGE_PADS}")
 def pad_before_a_convolution(call: Call) -> Any:
-    """A few rows of padding round thick pieces of an image. Each rank runs the op once, and nothing is sent.
+    """Add a few rows of padding round thick pieces of an image. Each rank runs the op once, and nothing is sent.
 
     A convolution without padding of its own is likely to follow. So at each cut, the op also adds as many rows as that
-    would read there, as room for its halo.
+    would read there, which makes its result a halo buffer.
     """
     margins, layout, mesh, shape = _margins(call), call.layout, call.mesh, call.output.shape
     reserved = None if call.traced else rows_to_reserve(call.x.shape, call.x.dtype, layout, margins)
@@ -87,7 +88,7 @@ def pad_before_a_convolution(call: Call) -> Any:
 
 
 def _would_swamp(call: Call, dim: int, rows: int) -> bool:
-    """Whether so many new rows are more than one rank should get."""
+    """Return whether `rows` new rows along `dim` are more than one rank should get."""
     ranks, shape = call.mesh.count(axes_on(call.layout, [dim])), call.output.shape
     if ranks == 1 or not guard_or_false(2 * rows * ranks > shape[dim]) or not is_large(shape, call.x.itemsize):
         return False
@@ -99,7 +100,7 @@ def _would_swamp(call: Call, dim: int, rows: int) -> bool:
 
 @decomposition("constant_pad_nd")
 def pad_with_constant(call: Call) -> Any:
-    """The first and the last rank pad their own pieces, unless the margins are wide. Those are shared out."""
+    """Let the first and the last rank pad their own pieces. Wide margins are shared out among all ranks."""
     x, margins = call.x, _margins(call)
     call.validate()
     if cropped := _cropped(x, margins):
@@ -123,7 +124,7 @@ def pad_with_constant(call: Call) -> Any:
 
 @decomposition(f"_pad_circular {EDGE_PADS}")
 def pad_with_own_rows(call: Call) -> Any:
-    """The new rows repeat others, which may be those of a peer."""
+    """Pad by reflecting, replicating or wrapping round. The repeated rows may be a peer's, so they are a halo."""
     x, shape, margins = call.x, call.output.shape, _margins(call)
     edge = next(edge for edge in ("circular", "reflect", "replicate") if edge[:7] in call.op.name())
     if edge == "circular" and (cropped := _cropped(x, {d: m for d, m in margins.items() if call.layout.on(d)})):

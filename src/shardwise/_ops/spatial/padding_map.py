@@ -1,7 +1,7 @@
-"""Finding out what a hand-written padding does, by running it once on the numbers of its input's elements.
+"""Finding out what a user's padding function does, by running it once on the ids of its input's elements.
 
-Slices, flips, rotations and joins move those numbers as they would move values. A sum or a product with a constant
-gives new numbers, of which a table keeps the parts. Any other op is refused, so the map that is found is exact.
+Slices, flips, rotations and joins move those ids as they would move values. A sum or a product with a constant gives
+new ids, of which a table keeps the parts. Any other op is refused, so the map that is found is exact.
 """
 
 import math
@@ -16,7 +16,7 @@ from shardwise._layout import Shape
 from shardwise._torch.dispatcher import TorchDispatchMode, tree_leaves
 
 ID_DTYPE = torch.float64
-"""The dtype of the elements' numbers. They count from 1, and 0 stands for the value 0."""
+"""The dtype of the elements' ids. They count from 1, and 0 stands for the value 0."""
 
 _VIEWS = "alias diagonal expand permute select slice split split_with_sizes squeeze t transpose unbind unfold unsqueeze"
 _MOVES = frozenset(f"{_VIEWS} view _unsafe_view _reshape_alias cat stack clone copy_ _to_copy flip roll rot90".split())
@@ -25,14 +25,14 @@ _ZEROS = frozenset(["zeros", "zeros_like", "new_zeros", "zero_", "empty", "empty
 
 
 class NotAPadding(Exception):
-    """Its message says why, as the end of a sentence."""
+    """Raised if a function is not a fixed linear padding. The message says why, as the end of a sentence."""
 
 
 class PaddingMap(NamedTuple):
-    """The result is the input with `before` and `after` more rows in each dim, which are its *rim*.
+    """What a padding does. Its result is the input with `before` and `after` more rows in each dim, the *border*.
 
-    The rim is a sparse product: element `targets[i]` of the result gets `weights[i]` times element `sources[i]` of the
-    input. Both count in row-major order from 0. An element that is always zero has the source -1.
+    The border is a sparse product: element `targets[i]` of the result gets `weights[i]` times element `sources[i]` of
+    the input. Both count in row-major order from 0. An element that is always zero has the source -1.
     """
 
     before: Shape
@@ -43,13 +43,13 @@ class PaddingMap(NamedTuple):
 
 
 class _ElementTracer(TorchDispatchMode):
-    """Lets a function move the elements' numbers, and notes how it mixes them."""
+    """A dispatch mode that lets a function move the elements' ids, and notes how it mixes them."""
 
     def __init__(self, ids: Tensor) -> None:
         super().__init__()
         self.count = ids.numel()
         self.parts, self.weights = [ids.new_empty(0, 2)], [ids.new_empty(0, 2)]
-        """For each new number in turn, the two that it is made of, and their factors."""
+        """For each new id in turn, the two ids that it is made of, and their factors."""
         self._own = WeakSet([ids.untyped_storage()])
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -74,6 +74,7 @@ class _ElementTracer(TorchDispatchMode):
         return result
 
     def _mixed(self, name: str, *args: Any, alpha: float = 1, **others: Any) -> Tensor | None:
+        """Return new ids for the result of a sum or a constant multiple, or None for any other op."""
         kinds = [x.dtype if isinstance(x, Tensor) else float if type(x) in (int, float) else None for x in args]
         if name in ("add", "sub") and kinds == [ID_DTYPE, ID_DTYPE]:
             a, b, weights = args[0], args[1], (1, alpha if name == "add" else -alpha)
@@ -89,7 +90,7 @@ class _ElementTracer(TorchDispatchMode):
         return torch.arange(first, first + len(self.parts[-1]), dtype=ID_DTYPE).view(parts.shape[:-1])
 
     def expanded(self, targets: Tensor, ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The last three fields of `PaddingMap`, for the `targets` that hold these `ids`."""
+        """Return the last three fields of `PaddingMap`, for the `targets` that hold these `ids`."""
         parts, factors = torch.cat(self.parts).long(), torch.cat(self.weights)
         ids, weights = ids.long(), torch.ones_like(ids)
         while (is_new := ids > self.count).any():
@@ -103,7 +104,7 @@ class _ElementTracer(TorchDispatchMode):
 
 
 def _only_moves(name: str, args: Any, tensors: list[Tensor], result: Any) -> bool:
-    """Whether each element of the `result` of an op is one of its operands', or zero. Any op may compute indices."""
+    """Return whether each element of an op's `result` is one of its operands', or zero. Any op may compute indices."""
     results = tree_leaves(result)
     if not all(isinstance(x, Tensor) for x in results):
         return False
@@ -119,7 +120,7 @@ def _only_moves(name: str, args: Any, tensors: list[Tensor], result: Any) -> boo
 
 
 def trace_padding(padding: Callable[[Tensor], Any], shape: Shape) -> PaddingMap:
-    """What `padding` does to an input of `shape`. Call it with gradients on, and the CPU as the default device."""
+    """Return what `padding` does to an input of `shape`. Gradients must be on, and the default device the CPU."""
     count = math.prod(shape)
     ids = torch.arange(1, count + 1, dtype=ID_DTYPE).view(shape)
     with _ElementTracer(x := ids.clone()) as following:
@@ -134,12 +135,12 @@ def trace_padding(padding: Callable[[Tensor], Any], shape: Shape) -> PaddingMap:
 
 
 def interior(before: Shape, shape: Shape) -> tuple[slice, ...]:
-    """Where an input of `shape` lies in the result."""
+    """Return the slices at which an input of `shape` lies in the padded result."""
     return tuple(slice(first, first + n) for first, n in zip(before, shape, strict=True))
 
 
 def _place_of(ids: Tensor, result: Tensor) -> Shape:
-    """The rows before the input in each dim of the result. If it is there several times, the middle one counts."""
+    """Return the rows before the input in each dim of the result. If it is there several times, the middle one counts."""
     middle = (torch.tensor(result.shape) - torch.tensor(ids.shape)) / 2
     places = (result == 1).nonzero()
     for place in places[(places - middle).abs().sum(1).argsort(stable=True)].tolist():

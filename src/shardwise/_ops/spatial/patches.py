@@ -37,7 +37,7 @@ def shuffle(call: Call) -> Any:
 
 
 class _Patches(NamedTuple):
-    """Along the height or the width."""
+    """The number of patches along the height or the width, and their geometry."""
 
     total: int
     span: int
@@ -91,7 +91,7 @@ def from_columns(call: Call) -> Any:
 
 @lowering("unfold")
 def windows_of(call: Call) -> ViewPlan | None:
-    """Windows that do not overlap need new cuts at most. Those that do look at a copy with a halo."""
+    """Plan the view `unfold`. Windows that overlap view a copy with a halo, and the others need new cuts at most."""
     shape, mesh, size, step = tuple(call.x.shape), call.mesh, call["size"], call["step"]
     dim = call["dimension"] % max(len(shape), 1)
     if not call.layout.on(dim) or guard_or_false(size == 0):

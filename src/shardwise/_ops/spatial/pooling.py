@@ -1,4 +1,4 @@
-"""Pooling with windows of a fixed size."""
+"""Pooling with windows of a fixed size, as a stencil, and unpooling."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -32,22 +32,23 @@ for _n in (1, 2, 3):
 
 
 def in_all_dims(names: str) -> list[str]:
+    """Return the op names in the template `names` for 1, 2 and 3 dims."""
     return [names.format(n) for n in (1, 2, 3)]
 
 
 def pooled_dims(call: Call) -> range:
-    """The op's name tells how many."""
+    """Return the dims that the op pools. The digit in its name tells how many they are."""
     return range(call.x.ndim - int(next(filter(str.isdigit, call.op.name()))), call.x.ndim)
 
 
 class _PoolKernel(NamedTuple):
-    """Torch's pooling op and its backward, which work in `dtype` on an input of the dtype `source`."""
+    """The `Kernel` of a pool: torch's op and its backward, which work in `dtype` on an input of the dtype `source`."""
 
     ops: tuple[Any, Any]
     options: list[Any]
     """The arguments after the tensors."""
     lifted: bool
-    """Whether it pools along one dim, for which torch has no kernels of its own."""
+    """Whether a pool along one dim runs as one along two, since torch has no kernels of its own for it."""
     source: torch.dtype
     dtype: torch.dtype
 
@@ -68,7 +69,7 @@ class _PoolKernel(NamedTuple):
 
 
 class _Pooling:
-    """The windows of one call, of the ops in `family`."""
+    """The windows of one pooling call. `family` is the op's name, with a placeholder for the number of dims."""
 
     def __init__(self, call: Call, family: str, fill: Any, edge: str) -> None:
         self.call, self.family, self.dims = call, family, pooled_dims(call)
@@ -84,7 +85,7 @@ class _Pooling:
         self.windows = Windows(call, layout, self.halo_specs, fill)
 
     def plan(self, dtype: torch.dtype, joins: bool = False) -> Callable[[Tensor], Any]:
-        """With `joins`, the kernel must see every window whole."""
+        """Return the function that pools a piece. With `joins`, the kernel sees every window whole, halo included."""
         call = self.call
 
         def local(results: Box, rows: Box | None) -> LocalKernel | None:
@@ -148,7 +149,7 @@ def average(call: Call) -> Any:
 
 @lowering(in_all_dims(_MAXIMA))
 def maximum(call: Call) -> Any:
-    """The padding repeats rows of the same window, so that even a window of -inf picks a real element."""
+    """Plan a max pool. Its padding repeats rows of the same window, so that even a window of -inf picks a real element."""
     if guard_or_false(call.x.numel() == 0):
         return NotImplemented
     dtype, dims, mesh = call.result_dtype, pooled_dims(call), call.mesh
@@ -174,22 +175,25 @@ def maximum(call: Call) -> Any:
 
 
 def _source_row(at: Tensor, halo_spec: HaloSpec, mesh: MeshInfo) -> Tensor:
+    """Convert rows `at` of the piece joined with its halo to rows of the whole input."""
     at, last = at + halo_spec.first(halo_spec.result.start(mesh)), halo_spec.source.total - 1
     return torch.where(at < 0, at % halo_spec.period, torch.where(at > last, last - (last - at) % halo_spec.period, at))
 
 
 def unravelled(index: Tensor, shape: Sequence[int]) -> list[Tensor]:
+    """Return the coordinates of the flat `index` in `shape`, whose sizes may be symbolic."""
     return [index // math.prod(shape[i + 1 :]) % n for i, n in enumerate(shape)]
 
 
 def ravelled(places: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
+    """Return the flat index of the coordinates `places` in `shape`."""
     first, *others = (at * math.prod(shape[i + 1 :]) for i, at in enumerate(places))
     return sum(others, first)
 
 
 @decomposition("max_unpool2d max_unpool3d")
 def unpool(call: Call) -> Any:
-    """Where there are too few samples and channels to share out, each value goes to the rank that has its place."""
+    """Unpool as a scatter to the ranks that own the places, if there are too few samples and channels to share out."""
     x, indices, size = call.x, call["indices"], call["output_size"]
     first = x.ndim - len(size)
     ranks = call.mesh.count(axes_on(call.layout, range(first, x.ndim)))

@@ -1,4 +1,8 @@
-"""Interpolation."""
+"""Interpolation, by one of three programs.
+
+An enlargement by a power of two is a stencil. Any other resizing is a weighted sum of a few rows, the *taps*, along
+each split dim, or on a GPU one fused kernel for all dims.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -39,12 +43,14 @@ rule(
 
 
 class _Filter(NamedTuple):
+    """The interpolation op of one call, with its settings. Calling it resizes a plain tensor."""
+
     op: Any
     radius: int
-    """In source rows, before antialiasing widens it."""
+    """How many source rows a result reads on each side, before antialiasing widens that. It is 0 for "nearest"."""
     antialias: bool
     corners: list[bool]
-    """`align_corners`, if the op has it."""
+    """The argument `align_corners` in a list, which is empty if the op has none."""
     scales: list[float | None]
 
     @staticmethod
@@ -66,7 +72,10 @@ class _Filter(NamedTuple):
         return self.op.overloadpacket.vec(x, sizes_or_none, *self.corners, factors)
 
     def factor(self, i: int, rows: int, count: int) -> int | None:
-        """The enlargement, if it is a power of two. Only then does a shifted piece get the very same weights."""
+        """Return the factor from `rows` to `count` along spatial dim `i`, if it is a power of two, or else None.
+
+        Only with such a factor does a shifted piece get the very same weights as the whole.
+        """
         factors = () if self.antialias else (1,) if any(self.corners) else (2, 1, 4, 8, 16)
         return next((n for n in factors if self.scales[i] in (None, n) and guard_or_false(count == n * rows)), None)
 
@@ -91,7 +100,7 @@ def resample(call: Call) -> Any:
 
 
 class _ResizeKernel(NamedTuple):
-    """Resizing to `sizes`, of an input of the dtype `source`."""
+    """The `Kernel` that resizes an input of the dtype `source` to `sizes`."""
 
     kind: _Filter
     sizes: list[int]
@@ -106,7 +115,7 @@ class _ResizeKernel(NamedTuple):
 
 
 def _enlarge(call: Call, kind: _Filter, layout: Layout, factors: list[Any]) -> Program:
-    """By a power of two: the op itself, on the piece and its halo."""
+    """Plan an enlargement by a power of two, which runs the op itself on the piece and its halo."""
     halo_specs, radii = [], [kind.radius if n > 1 else 0 for n in factors]
     for (_, split), n, radius in zip(splits_of(layout, range(2, call.x.ndim)), factors, radii, strict=True):
         halo_specs.append(HaloSpec(split, split.scaled(n), -radius * n, radius * n + n - 1, 1, n, "replicate"))
@@ -125,7 +134,7 @@ def _enlarge(call: Call, kind: _Filter, layout: Layout, factors: list[Any]) -> P
 
 
 def _by_taps(call: Call, kind: _Filter, layout: Layout) -> Program:
-    """The op itself along the whole dims, and then weighted sums along the split ones."""
+    """Plan a resizing that runs the op itself along the whole dims, and then weighted sums along the split ones."""
     shape, dims, dtype = call.output.shape, range(2, call.x.ndim), call.result_dtype
     halo_specs = [_halo_spec(kind, split, shape[split.dim]) for _, split in splits_of(layout, dims)]
     resized = [n if dim < 2 or layout.on(dim) else shape[dim] for dim, n in enumerate(call.x.shape)]
@@ -149,7 +158,7 @@ def _by_taps(call: Call, kind: _Filter, layout: Layout) -> Program:
 
 
 def _fused(call: Call, kind: _Filter, layout: Layout) -> Program:
-    """Weighted sums along all dims, in one pass."""
+    """Plan a resizing as weighted sums along all dims, in one pass."""
     shape, dtype = call.output.shape, call.result_dtype
     splits = [layout.plain_split(dim) or Split(dim, (), (call.x.shape[dim],)) for dim in range(2, len(shape))]
     halo_specs = [_halo_spec(kind, split, shape[split.dim]) for split in splits]
@@ -159,7 +168,10 @@ def _fused(call: Call, kind: _Filter, layout: Layout) -> Program:
 
 
 def _margin(kind: _Filter, rows: int, count: int) -> int:
-    """How far from its middle a result may read. Torch finds that middle in float32, which drifts on long dims."""
+    """Return how many rows from its middle a result may read.
+
+    Torch finds that middle in float32, which drifts on long dims.
+    """
     radius = kind.radius * (ceil_div(rows, count) if kind.antialias else 1)
     drift = rows >> 22 if guard_or_false(rows >= 1 << 22) else 0
     return int(radius + 2 + drift)
@@ -172,7 +184,7 @@ def _halo_spec(kind: _Filter, split: Split, count: int) -> HaloSpec:
 
 
 def _taps(call: Call, kind: _Filter, halo_specs: list[HaloSpec], read: Shape) -> Callable[[], list[Taps]]:
-    """A function that gives the taps into a tensor of shape `read`, which eager code computes once."""
+    """Return a function that gives the taps into a tensor of shape `read`. Eager code computes them only once."""
     mesh, device = call.mesh, call.x.device
     dtype = accumulation_dtype(call.x.dtype) if call.x.is_floating_point() else torch.float32
 
@@ -195,9 +207,10 @@ def _cached_taps(make: Callable[[], list[Taps]], device: torch.device) -> list[T
 def _rows_and_weights(
     kind: _Filter, halo_spec: HaloSpec, mesh: MeshInfo, dtype: torch.dtype, device: torch.device
 ) -> tuple[Tensor, Tensor]:
-    """For each of this rank's results along one dim, the rows that it reads and their weights.
+    """Return the rows that each of this rank's results along one dim reads, and their weights.
 
-    The weights are torch's own. They are its answer to combs, whose teeth are further apart than any window is wide.
+    The weights are torch's own, so its rounding need not be imitated. They come from running its op on combs: inputs
+    that are 1 in every n-th row and 0 elsewhere, where n is more than any window is wide.
     """
     i, rows, count = halo_spec.source.dim - 2, halo_spec.source.total, halo_spec.result.total
     margin = _margin(kind, rows, count)

@@ -1,4 +1,8 @@
-"""Planning how a convolution, a pooling or an enlargement runs on this rank: by which of the ways in `slide.py`."""
+"""Planning how a *stencil* (a convolution, a pool or an enlargement) runs on this rank.
+
+The op describes its kernel in a `Stencil`. `plan_stencil` then chooses between the two ways in `stencil_autograd.py`,
+or leaves the op to autograd where nothing can be gained.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -27,24 +31,28 @@ from shardwise._ops.spatial.windows import Windows
 COPY_BYTES = 1 << 20
 """Up to this size, copying a piece into its halo costs less than computing the edges apart."""
 DEVICE_FACTOR = 8
-"""A GPU copies so many times more in the time that the strips' launches take."""
+"""A GPU copies this many times more bytes than `COPY_BYTES` in the time that launching the strips takes."""
 WEIGHT_COPIES = 3
-"""A strip costs as much as so many copies of the weight, forward and backward together, however thin it is."""
+"""However thin a strip is, its forward and backward together cost as much as this many copies of the weight."""
 
 
 class Stencil(NamedTuple):
     """What a family of ops tells `plan_stencil` about itself. Rows are numbered as in the whole tensors."""
 
     local: Callable[[Box, Box | None], LocalKernel | None]
-    """From results and rows of the input, to the kernel that gives those results if all other rows are padding.
+    """`local(results, rows)` returns the kernel that computes `results` from `rows`, if all other rows are padding.
 
-    It may answer None, unless the rows are None too. That stands for exactly the rows that the results read.
+    It may return None if torch's op cannot do that. If `rows` is None, the input is exactly the rows that the results
+    read, and it must return a kernel.
     """
     reaches: Sequence[tuple[int, int]] | None
-    """What `Margins` needs to know, if the op can tell."""
+    """For each split dim, the most rows that a rank reads before and after its piece, if the op can tell.
+
+    A graph needs them to plan the halo as `Margins`.
+    """
     weight_bytes: int = 0
     on_halo: Callable[[Box, Box], LocalKernel] | None = None
-    """For a convolution, `local` for a part of the halo alone. Its gradients are added to those of the piece."""
+    """A convolution's `local` for one part of the halo alone. Its gradients are added to those of the piece."""
     keeps_input: bool = True
     """Whether torch's own autograd node saves the input."""
     gives_indices: bool = False
@@ -52,7 +60,10 @@ class Stencil(NamedTuple):
 
 
 def plan_stencil(call: Call, windows: Windows, stencil: Stencil, dtype: torch.dtype) -> Callable[..., Any]:
-    """A function from a piece of `dtype`, and any weights, to this rank's result, or to that and its indices."""
+    """Return a function from a piece of `dtype`, and any weights, to this rank's result.
+
+    If the stencil `gives_indices`, the function returns the result and its indices.
+    """
     halo, results = windows.halo, windows.halo.results
     joined = CroppedKernel.of(stencil.local(results, None), results, halo.extended)
     traits = bool(stencil.on_halo), stencil.keeps_input, stencil.gives_indices
@@ -104,7 +115,7 @@ class BufferedStencil(NamedTuple):
 
 
 def plan_buffered_stencil(call: Call, halo: Halo, stencil: Stencil, dtype: torch.dtype) -> BufferedStencil | None:
-    """For a convolution in eager code: the arguments of `take_room`, and a `plan_stencil` for the buffer that it gives."""
+    """Plan an eager convolution for an input in a halo buffer. Return None if its halo cannot lie in one."""
     if len(halo.results) != 1 or not halo.plan.axes or not halo.plan.kept or halo.plan.gaps:
         return None
     (piece,), (spec,) = _piece(halo), halo.halo_specs
@@ -122,17 +133,18 @@ def _copy_bytes(call: Call) -> int:
 
 
 def _cost_of_strips(call: Call, halo: Halo, stencil: Stencil) -> int:
-    """In bytes that could be copied instead."""
+    """Return the cost of computing the edges apart, as the number of bytes that could be copied in that time."""
     strips = min(len(halo.received), 2 * len(halo.results))
     return strips and 3 * _copy_bytes(call) + WEIGHT_COPIES * stencil.weight_bytes * strips
 
 
 def _piece(halo: Halo) -> Box:
+    """Return the rows of the whole input that this rank holds."""
     return tuple(Rows(s.source.dim, s.source.start(halo.mesh), s.source.size(halo.mesh)) for s in halo.halo_specs)
 
 
 def _interior(halo: Halo, stencil: Stencil) -> CroppedKernel | None:
-    """The op on the piece as it is, if the kernel can line its windows up with this rank's results."""
+    """Return the kernel for the piece as it is, or None if its windows cannot be lined up with this rank's results."""
     specs = halo.halo_specs
     if stencil.gives_indices or not all(spec.source.size(halo.mesh) and spec.result.size(halo.mesh) for spec in specs):
         return None
@@ -141,7 +153,10 @@ def _interior(halo: Halo, stencil: Stencil) -> CroppedKernel | None:
 
 
 def _edges(halo: Halo, stencil: Stencil, interior: CroppedKernel) -> StripPlan | None:
-    """None if the piece is so thin that one strip would need the halos of both its ends."""
+    """Plan the strips at this rank's cuts, or return None if the piece must be joined with its halo instead.
+
+    That is so, for example, if the piece is so thin that one strip would need the halos of both its ends.
+    """
     specs, results, piece, strips = halo.halo_specs, halo.results, _piece(halo), []
     if len(specs) > 1 and halo.received and not stencil.on_halo:
         return None
@@ -176,4 +191,5 @@ def _edges(halo: Halo, stencil: Stencil, interior: CroppedKernel) -> StripPlan |
 
 
 def _within(rows: Rows, outer: Rows) -> Rows:
+    """Return `rows` counted from the start of `outer`."""
     return rows._replace(start=rows.start - outer.start)

@@ -1,9 +1,9 @@
-"""The one way to run a convolution, a pooling or an enlargement on a piece and its halo, forward and backward.
+"""The autograd Function that runs a convolution, a pool or an enlargement on a piece and its halo, in one of two ways.
 
 The op runs on a large piece as it is, while the halo travels. That gives all results but those at the cuts, which are
 computed again from a thin *strip* of rows and overwritten, so that half precision rounds them once. A small piece is
 joined with its halo instead, which takes fewer kernels, and so is a piece in a graph, whose compiler fuses the copy.
-Both ways make the same exchange, so each rank chooses alone.
+Both ways make the same exchange, so each rank chooses alone, in `stencil.py`.
 """
 
 from collections.abc import Sequence
@@ -28,27 +28,28 @@ class Kernel(Protocol):
     """An op on plain tensors, with all its arguments but the tensors."""
 
     def forward(self, x: Tensor, *weights: Tensor) -> Sequence[Tensor]:
-        """The result, and for a maximum its indices."""
+        """Return the result, and for a maximum also its indices."""
 
     def backward(self, grad: Tensor, x: Any, shape: Shape, saved: Sequence[Tensor], wanted: Sequence[bool]) -> Any:
-        """The gradients of the input, which has `shape`, and of the weights. `saved` is the weight or the indices.
+        """Return the gradients of the input, which has `shape`, and of the weights.
 
-        `x` is None unless the op has a weight, or a second derivative is to come.
+        `saved` has the weight or the indices. `x` is None unless the op has a weight, or a second derivative is to
+        come.
         """
 
 
 class LocalKernel(NamedTuple):
-    """A kernel for some rows of the input."""
+    """A kernel whose padding and other arguments have been adapted to some rows of the input."""
 
     kernel: Kernel
     made: Box = ()
-    """The rows of the whole result that it gives, where those may be more than were asked for."""
+    """The rows of the whole result that the kernel gives, where those may be more than were asked for."""
     taps: Box = ()
-    """The part of the weight that it takes."""
+    """The part of the weight that the kernel takes. An empty box is all of it."""
 
 
 class CroppedKernel(NamedTuple):
-    """A kernel on an input of `shape`, and the `crop` that leaves the results that were asked for."""
+    """A kernel for an input of `shape`, followed by the `crop` that leaves the results that were asked for."""
 
     kernel: Kernel
     shape: Shape
@@ -84,18 +85,19 @@ class EdgeStrip(NamedTuple):
 
     results: Rows
     recipe: JoinPlan
+    """How to put the strip together from the piece and the halo."""
     step: CroppedKernel
     redone: list[Rows]
-    """For an op without a weight, the rows whose gradient is taken from the strip: in the piece, and in the strip."""
+    """For an op without a weight, the rows whose gradient comes from the strip, counted in the piece and in it."""
 
 
 class StripPlan(NamedTuple):
-    """How the op runs without a copy of the piece."""
+    """How the op runs without a copy of the piece: on the piece as it is, and then on a strip at each cut."""
 
     interior: CroppedKernel
     strips: list[EdgeStrip]
     arrivals: list[tuple[Box, CroppedKernel]]
-    """For a convolution, the results that read each part of the halo, and the step from that part to them."""
+    """For a convolution, the results that read each part of the halo, and the kernel from that part to them."""
 
 
 class StencilPlan(NamedTuple):
@@ -103,7 +105,9 @@ class StencilPlan(NamedTuple):
 
     halo: Halo
     joined: CroppedKernel
+    """The kernel for the piece joined with its halo."""
     edges: StripPlan | None
+    """The plan with strips, or None if the piece is joined with its halo."""
     overlaps: bool
     """Whether the weight's gradient is worth a call of its own, during which the halo's gradient travels."""
     has_weight: bool
@@ -112,7 +116,7 @@ class StencilPlan(NamedTuple):
 
 
 class BufferedHalo(Halo):
-    """A halo along one dim, for a buffer that has the piece as its `own` rows and room for the rest."""
+    """A halo along one dim that is received straight into a halo buffer, which has the piece as its `own` rows."""
 
     def __init__(self, halo: Halo, own: Rows) -> None:
         vars(self).update(vars(halo))
@@ -138,7 +142,7 @@ class BufferedHalo(Halo):
 
 
 class _StencilFunction(torch.autograd.Function):
-    """Keeps the piece and its halo for backward, and no copy of the two joined."""
+    """Runs a `StencilPlan`. It saves the piece and its halo for backward, and no copy of the two joined."""
 
     @staticmethod
     def forward(ctx: Any, plan: StencilPlan, x: Tensor, *weights: Tensor) -> Any:
@@ -184,12 +188,14 @@ class _StencilFunction(torch.autograd.Function):
 
 
 run_stencil = make_apply(_StencilFunction, direct=True)
+"""`run_stencil(plan, piece, *weights)` returns this rank's result, and its indices if the plan gives them."""
 
 
 def _overwrite(y: Tensor, rows: Rows, values: Tensor) -> None:
-    """A selective checkpoint may keep `y`, and refuses one that has changed. Writing the same rows again is harmless.
+    """Copy `values` into the `rows` of `y`, unseen by autograd and by checkpoints.
 
-    So its dispatch mode must neither count this write, nor skip it when it computes `y` again.
+    A selective checkpoint may keep `y`, and refuses one that has changed. Writing the same rows again is harmless, so
+    its dispatch mode must neither count this write, nor skip it when it computes `y` again.
     """
     with outside_checkpoints():
         y.data.narrow(*rows).copy_(values)
@@ -198,7 +204,10 @@ def _overwrite(y: Tensor, rows: Rows, values: Tensor) -> None:
 def _differentiable_backward(
     plan: StencilPlan, grad: Tensor, x: Any, rows: Tensor, saved: Sequence[Tensor], wanted: Sequence[bool]
 ) -> tuple[Any, ...]:
-    """The gradients, by ops that autograd records. Pooling reads `x` too, as it does on a rank without a halo."""
+    """Compute the gradients by ops that autograd records, for a second derivative.
+
+    Pooling reads `x` too, as it does on a rank without a halo.
+    """
     halo = plan.halo
     if isinstance(halo, BufferedHalo):
         of_x, *others = _differentiable_backward(
@@ -215,7 +224,7 @@ def _differentiable_backward(
 def _backward_adding_edges(
     halo: Halo, edges: StripPlan, grad: Tensor, x: Tensor, rows: Tensor, saved: list[Tensor], wanted: Sequence[bool]
 ) -> tuple[Any, ...]:
-    """A convolution's gradients. The piece and each part of the halo add their own share to the weight's."""
+    """Compute a convolution's gradients. The piece and each part of the halo add their share to the weight's."""
     at_edges = [
         step.backward(cut(grad, box), value, [cut(saved[0], step.taps)], (*wanted[:2], False))
         for (box, step), value in zip(edges.arrivals, halo.arrivals(rows), strict=True)
@@ -231,7 +240,10 @@ def _backward_adding_edges(
 def _backward_overwriting_edges(
     halo: Halo, edges: StripPlan, grad: Tensor, rows: Tensor, saved: list[Tensor]
 ) -> Tensor:
-    """The gradient of an op without a weight. `saved` is empty, or has the indices of the interior and each strip."""
+    """Compute the gradient of an op without a weight, with the rows at the cuts taken from the strips.
+
+    `saved` is empty, or has the indices of the interior and of each strip.
+    """
     at_edges = [
         strip.step.backward(grad.narrow(*strip.results), None, saved[i : i + 1], (True,))[0]
         for i, strip in enumerate(edges.strips, 1)

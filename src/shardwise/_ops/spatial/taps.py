@@ -1,4 +1,7 @@
-"""Weighted sums of a few rows for each result, along one dim or several: what interpolation comes to."""
+"""Weighted sums of a few input rows for each result. As in a filter, each row with its weight is called a *tap*.
+
+Interpolation and adaptive pooling come to such sums, along one dim or several.
+"""
 
 from collections.abc import Iterator, Sequence
 from itertools import product
@@ -14,11 +17,14 @@ from shardwise._torch.device_cache import device_cache
 from shardwise._torch.functions import make_apply
 
 MOST_FUSED = 16
-"""One kernel takes several dims while it reads no more than so many elements for a result."""
+"""One kernel takes several dims, as long as it reads no more than this many elements for a result."""
 
 
 def gather_taps(x: Tensor, dim: int, index: Tensor) -> Tensor:
-    """`index` has a row of taps for each result. Those that are out of range must be of no consequence."""
+    """Return the rows of `x` at `index`, which has the shape (results, taps), as two dims in place of `dim`.
+
+    Indices that are out of range are clamped, so the caller must ignore those rows.
+    """
     return _rows(x, dim, index).unflatten(dim, index.shape)
 
 
@@ -27,20 +33,20 @@ def _rows(x: Tensor, dim: int, index: Tensor) -> Tensor:
 
 
 def weighted_sum(x: Tensor, dim: int, index: Tensor, weights: Tensor) -> Tensor:
-    """A NaN under a weight of 0 does not spread."""
+    """Return the sum over taps of the rows at `index` times `weights`. A NaN under a weight of 0 does not spread."""
     weights = weights.reshape(-1, *[1] * (x.ndim - 1 - dim))
     products = _rows(x, dim, index).masked_fill_(weights == 0, 0) * weights
     return products if index.shape[1] == 1 else products.unflatten(dim, index.shape).sum(dim + 1)
 
 
 class Taps:
-    """Along `dim`, which has so many `rows`. `index` and `weights` have a row for each result."""
+    """The taps along `dim` of an input with this many `rows`. `index` and `weights` have the shape (results, taps)."""
 
     def __init__(self, dim: int, rows: int, index: Tensor, weights: Tensor) -> None:
         self.dim, self.rows, self.index, self.weights = dim, rows, index, weights
 
     def __call__(self, x: Tensor) -> Tensor:
-        """Unfused. A few taps at a time, to bound the temporaries."""
+        """Apply the taps in eager ops, a few at a time to bound the temporaries."""
         step = ceil_div(self.index.shape[1], 4)
         parts = zip(*(t.split(step, 1) for t in (self.index, self.weights)), strict=True)
         first, *others = (weighted_sum(x, self.dim, *part) for part in parts)
@@ -49,14 +55,14 @@ class Taps:
 
 @device_cache(maxsize=1024)
 def _columns(taps: Taps, device: torch.device) -> tuple[list[Tensor], list[Tensor]]:
-    """Each tap's rows and weights, as vectors of their own."""
+    """Return the rows and the weights of each tap as vectors of their own."""
     index = taps.index.clamp(0, taps.rows - 1)
     return [column.clone() for column in index.unbind(1)], [column.clone() for column in taps.weights.unbind(1)]
 
 
 @device_cache(maxsize=1024)
 def _adjoint(taps: Taps, device: torch.device) -> Taps:
-    """For each row, the results that read it. Summing those needs no atomics."""
+    """Return the taps of backward, which list for each row the results that read it. Summing those needs no atomics."""
     result, tap = taps.weights.nonzero().unbind(1)
     row, order = taps.index[result, tap].clamp(0, taps.rows - 1).sort(stable=True)
     place = torch.arange(len(row), device=device) - torch.searchsorted(row, row)
@@ -69,7 +75,7 @@ def _adjoint(taps: Taps, device: torch.device) -> Taps:
 def _sum_of_taps(
     x: Tensor, dims: list[int], counts: list[int], indices: list[Tensor], weights: list[Tensor], dtype: torch.dtype
 ) -> Tensor:
-    """`indices` and `weights` have the `counts` taps of each of `dims` in turn."""
+    """Compute the formula of the fused kernel. `indices` and `weights` have the `counts` taps of each dim in turn."""
     starts, total = [sum(counts[:i]) for i in range(len(counts))], None
     for taps in product(*[range(start, start + count) for start, count in zip(starts, counts)]):
         term, weight = x, None
@@ -88,6 +94,7 @@ _fused_taps = define_fused_op(_SCHEMA, _sum_of_taps)
 
 
 def _groups(all_taps: Sequence[Taps]) -> Iterator[list[Taps]]:
+    """Yield runs of dims that one kernel can take together."""
     group: list[Taps] = []
     reads = 1
     for taps in all_taps:
@@ -118,4 +125,4 @@ class _FusedTaps(torch.autograd.Function):
 
 
 fused_taps = make_apply(_FusedTaps, direct=True)
-"""`fused_taps(x, taps, dtype)`: each of `taps` applied to `x`, in one pass if they are few."""
+"""`fused_taps(x, all_taps, dtype)` applies each of `all_taps` to `x`, in one pass if they are few."""

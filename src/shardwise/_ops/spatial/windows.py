@@ -1,4 +1,4 @@
-"""What ops with windows share: each rank reads a halo round its piece, and runs the op without padding."""
+"""What all windowed ops share: the halo that a rank reads round its piece, and the layout of its results."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,18 +20,18 @@ from shardwise._tensor.local import from_local
 
 
 def per_dim(values: Sequence[Any] | None, count: int, default: Any = None) -> list[Any]:
-    """An argument such as `stride`, which may give one value for all dims, or none."""
+    """Return an argument such as `stride`, which may give one value for all dims or none, as a list of `count` values."""
     values = [default] if values is None else [values] if isinstance(values, int) else values
     return list(values) * count if len(values) == 1 else list(values or default)
 
 
 def splits_of(layout: Layout, dims: Sequence[int]) -> list[tuple[int, Split]]:
-    """The splits of `dims`, each with its dim's place among those."""
+    """Return the splits of `dims`, each with the position of its dim among those."""
     return [(dims.index(split.dim), split) for split in layout.splits if split.dim in dims]
 
 
 def cropped(local: Tensor, layout: Layout) -> Tensor:
-    """This rank's piece for `layout`, from a result that may have rows of padding at its end."""
+    """Return this rank's piece for `layout`, from a local result that may have rows of padding at its end."""
     for split in layout.splits:
         size = layout.local_shape(local.shape)[split.dim]
         if not statically_known_true(local.shape[split.dim] == size):
@@ -40,7 +40,11 @@ def cropped(local: Tensor, layout: Layout) -> Tensor:
 
 
 class Windows:
-    """One op's windows along the split dims of a tensor that lies as in `layout`. It may be part of a program."""
+    """One op's windows along the split dims of a tensor that lies as in `layout`.
+
+    The simplest use is `windows.wrap_result(call, op(windows.read(windows.piece(x))))`, where `op` does not pad the
+    split dims. The object holds no tensor, so a cached program may keep it.
+    """
 
     def __init__(
         self,
@@ -50,7 +54,10 @@ class Windows:
         fill: Any = 0,
         piece: Sequence[int] | None = None,
     ) -> None:
-        """`piece` is the shape of this rank's piece, by default that of the call's first operand."""
+        """Plan the halo. `fill` is the value outside the tensor, and `piece` the shape of this rank's piece.
+
+        By default that is the piece of the call's first operand.
+        """
         self.layout, self.result, self.traced = layout, layout, call.traced
         for halo_spec in halo_specs:
             self.result = with_split(self.result, halo_spec.result)
@@ -61,24 +68,28 @@ class Windows:
         padded = [n + 1 if dim in self._empty_dims else n for dim, n in enumerate(shape)]
         self.halo = Halo(call.mesh, halo_specs, padded, fill)
         self.own_rows = self._own_rows()
-        """What this rank reads, if that is a part of its piece and no rank needs another's rows."""
+        """The part of its piece that this rank reads, if no rank needs another's rows, or else None."""
 
     def piece(self, x: Tensor) -> Tensor:
+        """Return this rank's piece of `x`, ready for `read`."""
         return self.padded(readonly_piece(x, self.layout))
 
     def padded(self, local: Tensor) -> Tensor:
+        """Add a row of zeros to `local` along each empty dim that has no windows."""
         for dim in self._empty_dims:
             local = with_extra_row(local, dim, 0)
         return local
 
     def read(self, local: Tensor) -> Tensor:
+        """Return exactly the rows that this rank's windows cover. This exchanges the halo, and is differentiable."""
         return exchange_halo(local, self.halo, None) if self.own_rows is None else cut(local, self.own_rows)
 
     def wrap_result(self, call: Call, local: Tensor, stride: Shape | None = None) -> Tensor:
+        """Return the split result of `call`, given this rank's results in `local`."""
         return wrap_result(call, cropped(local, self.result), self.result, stride)
 
     def result_wrapper(self, call: Call, dtype: torch.dtype) -> Callable[[Tensor], Any]:
-        """`wrap_result` for a program, whose result has the shape and strides of the call's first."""
+        """Return `wrap_result` as a function for a program. The result has the shape and strides of the op's first."""
         layout, output = self.result, plan_result(call, call.output.shape, call.output.stride, dtype, self.result)
         own = None if call.traced else layout.local_shape(call.output.shape)
         return lambda local: from_local(local if own and local.shape == own else cropped(local, layout), *output)
@@ -105,9 +116,10 @@ def overlap_add(
     windows: dict[int, tuple[int, int, int]],
     op: Callable[[Tensor, Shape], Tensor],
 ) -> Tensor:
-    """The adjoint of taking windows: `op(piece, shape)` adds up this rank's, and overlaps go to their owners.
+    """Compute the adjoint of taking windows, as `fold` does. The result has `shape`.
 
-    `windows` has the span, stride and padding for each split dim of `x` that counts windows. The result has `shape`.
+    `op(piece, local_shape)` adds up this rank's windows, and what overlaps a cut is then sent to its owner. `windows`
+    has the span, stride and padding for each split dim of `x` that counts windows.
     """
     halo_specs, result = [], layout
     for dim, (span, stride, padding) in windows.items():
