@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.experimental import context_parallel
 
-from shardwise.testing._worker import rank_mesh
+from tests.helpers.ranks import rank_mesh
 
 from .checks import expect, own_part
 from .comparison import Headlines, Step, Variant, compare

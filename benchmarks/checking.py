@@ -16,7 +16,7 @@ from shardwise._collectives import agreement
 from shardwise._comm import backend
 from shardwise._comm.call_log import CallLog
 from shardwise._comm.watchdog import Watchdog
-from shardwise.testing._worker import rank_mesh
+from tests.helpers.ranks import rank_mesh
 
 from .harness import print_table, timing_pool, verdict
 from .stock_models import MODELS

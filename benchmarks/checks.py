@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import Placement
 
-from shardwise.testing._worker import rank_mesh
+from tests.helpers.ranks import rank_mesh
 
 AT_THE_CUT = "the input at the cut"
 

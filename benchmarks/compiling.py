@@ -16,9 +16,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import shardwise
-from shardwise.testing._counting import among_fake_ranks
 from shardwise.testing._pool import RankPool
-from shardwise.testing._worker import rank_device, rank_mesh
+from shardwise.testing._worker import rank_device
+from tests.helpers.counting import among_fake_ranks
+from tests.helpers.ranks import rank_mesh
 from tests.helpers.saved import saved_bytes
 from tests.helpers.traffic import traffic
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import Replicate, Shard
 
-from shardwise.testing._worker import rank_mesh
+from tests.helpers.ranks import rank_mesh
 from tests.helpers.saved import saved_bytes
 
 from .checks import expect, own_part

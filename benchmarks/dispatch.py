@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed.tensor import Replicate, Shard
 
 from shardwise import ShardTensor
-from shardwise.testing._worker import rank_mesh
+from tests.helpers.ranks import rank_mesh
 
 from .checks import expect
 from .comparison import Headlines, Step, Variant, compare

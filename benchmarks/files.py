@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import shardwise
-from shardwise.testing._worker import rank_mesh
+from tests.helpers.ranks import rank_mesh
 
 from .checks import expect, ramp
 from .harness import print_table

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 import shardwise
-from shardwise.testing._counting import among_fake_ranks
+from tests.helpers.counting import among_fake_ranks
 from tests.helpers.traffic import traffic
 
 from .harness import Ratio, print_table, timing_pool, verdict

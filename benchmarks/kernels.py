@@ -15,7 +15,7 @@ import torch
 from torch.profiler import ExecutionTraceObserver
 
 from shardwise._torch.dispatcher import OpOverload
-from shardwise.testing._counting import does_work
+from shardwise.testing._costs import does_work
 
 QUIET = {"TORCH_CPP_LOG_LEVEL": "ERROR"}
 """For the environment of a rank that counts kernels. Torch otherwise warns whenever a trace starts or ends."""

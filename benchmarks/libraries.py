@@ -19,9 +19,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, distribute_module
 
 import shardwise
-from shardwise.testing._pool import RankPool
-from shardwise.testing._report import RankError
-from shardwise.testing._worker import rank_mesh
+from shardwise.testing._pool import RankError, RankPool
+from tests.helpers.ranks import rank_mesh
 
 from .checks import WrongNumbers
 from .harness import DEVICE_TYPE, KEEP_FREED_MEMORY

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import shardwise
-from shardwise.testing._worker import rank_mesh
+from tests.helpers.ranks import rank_mesh
 from tests.helpers.saved import allocator_peak
 
 from .attention_counts import DOCUMENTS, print_counts

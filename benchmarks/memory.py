@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
-from shardwise.testing._worker import rank_mesh
+from tests.helpers.ranks import rank_mesh
 
 from .checks import expect, ramp
 from .harness import DEVICE_TYPE, awaited, print_table, rank_counts

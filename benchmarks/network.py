@@ -16,7 +16,7 @@ import numpy as np
 import torch.distributed as dist
 
 from shardwise._comm import backend
-from shardwise.testing._counting import Kernels
+from tests.helpers.counting import Kernels
 
 DELAY = 1e-3
 _SENDING = ("send", "allreduce", "allgather", "alltoall_base")

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributed.tensor import Partial, Replicate, Shard
 
 from shardwise import collectives
-from shardwise.testing._worker import rank_mesh
+from tests.helpers.ranks import rank_mesh
 
 from .checks import expect, ramp
 from .comparison import Step, Variant, compare

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 import shardwise
 from shardwise._ops import fusing
-from shardwise.testing._counting import among_fake_ranks
 from shardwise.testing._pool import RankPool
+from tests.helpers.counting import among_fake_ranks
 from tests.helpers.cuda_norms import norms_as_on_cuda
 
 from .harness import start_table, verdict

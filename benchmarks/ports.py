@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import shardwise
-from shardwise.testing._worker import rank_device, rank_mesh
+from shardwise.testing._worker import rank_device
+from tests.helpers.ranks import rank_mesh
 
 from .checks import expect
 from .comparison import Headlines

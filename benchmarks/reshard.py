@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard
 
-from shardwise.testing._worker import rank_mesh
+from tests.helpers.ranks import rank_mesh
 
 from .checks import expect
 from .comparison import Headlines, Step, Variant, compare

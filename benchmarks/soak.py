@@ -19,7 +19,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import shardwise
 from shardwise.testing._pool import RankPool
-from shardwise.testing._worker import rank_mesh
+from tests.helpers.ranks import rank_mesh
 
 from .harness import describe_machine, print_table
 from .memory import RESET_PEAK, resident_bytes

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 
 import shardwise
 from shardwise.testing._pool import RankPool
-from shardwise.testing._worker import rank_device, rank_mesh
+from shardwise.testing._worker import rank_device
+from tests.helpers.ranks import rank_mesh
 
 from .checks import AT_THE_CUT, WrongNumbers, expect_gradients, own_part
 from .comparison import Headlines

@@ -14,10 +14,11 @@ from torch import Tensor, nn
 from torch.distributed.tensor import Shard
 
 import shardwise
-from shardwise.testing._counting import among_fake_ranks
 from shardwise.testing._pool import RankPool
-from shardwise.testing._worker import rank_device, rank_mesh
+from shardwise.testing._worker import rank_device
+from tests.helpers.counting import among_fake_ranks
 from tests.helpers.cuda_norms import norms_as_on_cuda
+from tests.helpers.ranks import rank_mesh
 
 from .checks import WrongNumbers, own_part
 from .comparison import Headlines, Step, Variant, apart

@@ -14,8 +14,8 @@ from torch.testing import assert_close
 import shardwise
 from gpu_check.compare import autocast
 from shardwise._dispatch.dispatch import intercept_ops
-from shardwise.testing._counting import python_calls
 from shardwise.testing._splits import split
+from tests.helpers.counting import python_calls
 
 PLANNERS = {
     "plan_route",

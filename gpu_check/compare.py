@@ -17,9 +17,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.profiler import ProfilerActivity, profile
 
 import shardwise
-from shardwise.testing._counting import python_calls
 from shardwise.testing._splits import split
-from shardwise.testing._worker import rank_mesh
+from tests.helpers.counting import python_calls
+from tests.helpers.ranks import rank_mesh
 
 PRECISIONS = ("float32", "bfloat16")
 """The second is autocast."""

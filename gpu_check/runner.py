@@ -30,9 +30,9 @@ from gpu_check.sphere import SPHERE
 from gpu_check.split_models import SPLIT_MODELS
 from gpu_check.stock_models import MODELS, library_of
 from gpu_check.training import TRAINING
-from shardwise.testing._pool import RankPool
-from shardwise.testing._report import RankError
-from shardwise.testing._worker import rank_mesh, without_tf32
+from shardwise.testing._pool import RankError, RankPool
+from shardwise.testing._worker import without_tf32
+from tests.helpers.ranks import rank_mesh
 
 FIRST = [
     "convolution",

@@ -28,10 +28,10 @@ else:
 
 import torch
 
-from shardwise.testing._pool import RankPool, preload
-from shardwise.testing._report import RankError
+from shardwise.testing._pool import RankError, RankPool
 from tests import on_rank
 from tests.helpers import state
+from tests.helpers.ranks import preload
 
 DEFAULT_TIMEOUT = 120
 GPUS = torch.cuda.device_count()

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from shardwise.testing._report import RankError, RankReport
+from shardwise.testing._pool import RankError, RankReport
 
 ROOT = Path(__file__).parents[1]
 

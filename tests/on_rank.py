@@ -12,8 +12,9 @@ import torch
 from _pytest.assertion.rewrite import rewrite_asserts
 
 from shardwise._comm.watchdog import running_watchdog
-from shardwise.testing._worker import rank_mesh, without_tf32
+from shardwise.testing._worker import without_tf32
 from tests.helpers import state
+from tests.helpers.ranks import rank_mesh
 
 TESTS = Path(__file__).parent
 

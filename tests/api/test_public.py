@@ -13,7 +13,7 @@ import shardwise
 from shardwise import ShardTensor, collectives, parallel, testing
 from shardwise._api.factories import Options
 from shardwise._tools.trace import Choice
-from shardwise.testing._report import RankReport
+from shardwise.testing._pool import RankReport
 
 ROOT = Path(__file__).parents[2]
 API = (ROOT / "docs/api.md").read_text()

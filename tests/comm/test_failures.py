@@ -21,10 +21,9 @@ from torch.testing import assert_close
 import shardwise
 from shardwise import ShardError
 from shardwise._comm.observers import OBSERVERS, Observer
-from shardwise.testing._pool import RankPool
-from shardwise.testing._report import RankError
-from shardwise.testing._worker import rank_mesh
+from shardwise.testing._pool import RankError, RankPool
 from tests.compare import split
+from tests.helpers.ranks import rank_mesh
 from tests.traffic import transport
 
 RANKS = 3

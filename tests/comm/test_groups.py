@@ -19,10 +19,9 @@ import shardwise
 from shardwise import ShardError, ShardTensor, collectives
 from shardwise._comm import in_flight
 from shardwise._torch.distributed import existing_groups
-from shardwise.testing._pool import RankPool
-from shardwise.testing._report import RankError
-from shardwise.testing._worker import rank_mesh
+from shardwise.testing._pool import RankError, RankPool
 from tests.compare import split
+from tests.helpers.ranks import rank_mesh
 from tests.traffic import TRANSPORTS, in_turn, transport
 
 pytestmark = pytest.mark.cpu_only

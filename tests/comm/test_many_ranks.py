@@ -19,8 +19,8 @@ from shardwise._layout import cuts, formulas
 from shardwise._layout.formulas import KeyedSizes
 from shardwise._torch.distributed import fake_world
 from shardwise.testing._pool import RankPool
-from shardwise.testing._worker import rank_mesh
 from tests.compare import check
+from tests.helpers.ranks import rank_mesh
 from tests.traffic import traffic
 
 SPLITS = [(9, 12, 10, 11), (13, 8, 14, 9), (10, 15, 9, 12), (11, 11, 11, 10), (0, 20, 1, 9)]

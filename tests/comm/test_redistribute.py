@@ -14,10 +14,9 @@ from torch.testing import assert_close
 
 import shardwise
 from shardwise import ShardError, ShardTensor
-from shardwise.testing._pool import RankPool
-from shardwise.testing._report import RankError
-from shardwise.testing._worker import rank_mesh
+from shardwise.testing._pool import RankError, RankPool
 from tests.compare import KINDS, sizes_for, split
+from tests.helpers.ranks import rank_mesh
 from tests.traffic import TRANSPORTS, in_turn, leaked, traffic, transport
 
 PLACEMENTS = [Replicate(), Shard(0), Shard(1), Partial(), Partial("avg"), Partial("max")]

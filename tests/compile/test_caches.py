@@ -14,8 +14,8 @@ import shardwise
 from shardwise import ShardError, ShardTensor
 from shardwise._compile import dynamic_dims
 from shardwise.testing._pool import RankPool
-from shardwise.testing._worker import rank_mesh
 from tests.compare import check, split
+from tests.helpers.ranks import rank_mesh
 
 
 def hits_and_misses():

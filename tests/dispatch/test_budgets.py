@@ -9,7 +9,7 @@ from torch import nn
 
 import shardwise
 from shardwise._tensor.weight_grads.deadlines import mark_synced
-from shardwise.testing._counting import Kernels, among_fake_ranks, python_calls
+from tests.helpers.counting import Kernels, among_fake_ranks, python_calls
 from tests.traffic import traffic
 
 IMAGE, TOKENS = ((2, 8, 32, 6), 2), ((2, 32, 8), 1)

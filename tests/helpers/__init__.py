@@ -1,1 +1,1 @@
-"""Ways to count memory and traffic, which the tests, the benchmarks and the GPU check share."""
+"""Helpers for running ranks and for counting their costs, which the tests, the benchmarks and the GPU check share."""

@@ -28,8 +28,8 @@ from benchmarks.libraries import DTENSOR, LIBRARIES, PLAIN, SHARDWISE, Failure, 
 from benchmarks.network import count_collectives, with_late_messages
 from benchmarks.stock_models import Model, image, mean_square
 from shardwise import collectives
-from shardwise.testing._counting import among_fake_ranks
-from shardwise.testing._report import RankError
+from shardwise.testing._pool import RankError
+from tests.helpers.counting import among_fake_ranks
 
 
 def right():

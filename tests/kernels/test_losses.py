@@ -12,7 +12,8 @@ import torch
 import shardwise
 from gpu_check.losses import HEAD, HIDDEN, LOSSES, Case, H, T, labels
 from shardwise._api.kernels.intercept import kernel_of_function
-from shardwise.integrations.kernels import liger_losses, trl
+from shardwise.integrations.kernels import liger_losses
+from shardwise.testing._thresholds import thresholds
 from tests.compare import check, split
 from tests.kernels.interpreter import interpreted
 from tests.large import warned
@@ -120,7 +121,7 @@ def test_the_ranks_share_out_trls_tiles_and_scored_tokens(mesh):
 
     hidden, head, target = torch.ones(12, H), torch.ones(16, H), torch.zeros(12, dtype=torch.int64)
     for rows, kind, tile in ((12, "chunk", (6, 16)), (4, "chunk", (6, 8)), (12, "empty", (6, 16))):
-        with patch.multiple(trl, TILE_TOKENS=rows, NARROWEST_TILE=4), patch.object(kernels, "_forward_tile", watched):
+        with thresholds(TILE_TOKENS=rows, NARROWEST_TILE=4), patch.object(kernels, "_forward_tile", watched):
             found = kernels.ChunkedLogProbFunction.apply(split(hidden, mesh, 0, kind), head, None, target, 1.0, 16)[0]
         torch.testing.assert_close(shardwise.full(found), -torch.full((12,), 16.0).log())
         assert set(tiles) == {tile}

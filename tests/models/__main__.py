@@ -12,7 +12,7 @@ from fnmatch import fnmatchcase
 from importlib.util import find_spec
 from pathlib import Path
 
-from shardwise.testing._pool import preload
+from tests.helpers.ranks import preload
 from tests.long_runs import ROOT
 from tests.models import rank, report, results, table
 from tests.models.case import Case

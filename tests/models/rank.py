@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 import shardwise
 from shardwise.testing._splits import split
-from shardwise.testing._worker import rank_mesh
+from tests.helpers.ranks import rank_mesh
 from tests.helpers.saved import saved_bytes
 from tests.helpers.traffic import traffic
 from tests.models.case import Case

@@ -7,8 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from shardwise.testing._pool import RankPool
-from shardwise.testing._report import RankError
+from shardwise.testing._pool import RankError, RankPool
 from tests.long_runs import cause_of
 from tests.models import rank
 from tests.models.case import Case

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from importlib import metadata
 
-from shardwise.testing._pool import ranks_in_words
+from tests.helpers.ranks import ranks_in_words
 from tests.models.case import Case
 from tests.models.compare import FLOAT32_SHARE, FLOAT64_SHARE
 from tests.models.plan import MODES, SPLITS, runs_of

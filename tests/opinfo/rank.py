@@ -10,7 +10,8 @@ import warnings
 import torch
 import torch.distributed as dist
 
-from shardwise.testing._worker import rank_mesh, without_tf32
+from shardwise.testing._worker import without_tf32
+from tests.helpers.ranks import rank_mesh
 from tests.opinfo.cases import cases_of
 from tests.opinfo.judge import compiles_plain, judge, reference
 from tests.opinfo.samples import name_of

@@ -6,8 +6,8 @@ import os
 import tempfile
 from pathlib import Path
 
-from shardwise.testing._pool import RankPool, preload
-from shardwise.testing._report import RankError
+from shardwise.testing._pool import RankError, RankPool
+from tests.helpers.ranks import preload
 from tests.long_runs import cause_of
 from tests.opinfo import rank
 

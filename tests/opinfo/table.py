@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import torch
 
-from shardwise.testing._pool import ranks_in_words
+from tests.helpers.ranks import ranks_in_words
 from tests.opinfo.report import Totals, share
 
 INTRO = """\

@@ -14,8 +14,8 @@ from torch._inductor.utils import run_and_get_code
 import shardwise
 from shardwise._dispatch.dispatch import intercept_ops
 from shardwise._ops import fusing
-from shardwise.testing._counting import Kernels
 from tests.compare import check, split
+from tests.helpers.counting import Kernels
 
 
 @contextmanager

@@ -18,8 +18,8 @@ import shardwise
 from shardwise import ShardError, full
 from shardwise._ops.indexing import routing
 from shardwise._torch import device_cache
-from shardwise.testing._counting import Kernels
 from shardwise.testing._thresholds import as_at_real_sizes, thresholds
+from tests.helpers.counting import Kernels
 
 NODES, WIDTH, LAYERS = 12, 4, 3
 

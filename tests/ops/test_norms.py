@@ -11,9 +11,9 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import shardwise
-from shardwise.testing._counting import Kernels, among_fake_ranks
 from shardwise.testing._thresholds import thresholds
 from tests.compare import KINDS, check, split
+from tests.helpers.counting import Kernels, among_fake_ranks
 from tests.helpers.cuda_norms import norms_as_on_cuda
 from tests.helpers.saved import saved_bytes
 from tests.traffic import on_all_ranks, traffic

@@ -24,9 +24,9 @@ from shardwise._comm.transfer import Transfer
 from shardwise._layout import Split
 from shardwise._layout.halo import sliding, sliding_reach
 from shardwise._ops.spatial import stencil_autograd
-from shardwise.testing._counting import Kernels, among_fake_ranks
 from shardwise.testing._thresholds import thresholds
 from tests.compare import check, split
+from tests.helpers.counting import Kernels, among_fake_ranks
 from tests.ops.test_windows import avg_pool, conv, draw, same_conv, transposed, trials
 from tests.traffic import on_all_ranks, traffic
 

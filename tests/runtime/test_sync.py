@@ -15,8 +15,8 @@ import shardwise
 from shardwise import ShardError
 from shardwise._tensor.weight_grads import buckets
 from shardwise.testing._pool import RankPool
-from shardwise.testing._worker import rank_mesh
 from tests.compare import split
+from tests.helpers.ranks import rank_mesh
 from tests.traffic import leaked, on_all_ranks, traffic
 
 

@@ -15,8 +15,8 @@ import shardwise
 from shardwise import ShardError
 from shardwise._comm import backend
 from shardwise._tensor.weight_grads import buckets
-from shardwise.testing._counting import Kernels
 from tests.compare import split
+from tests.helpers.counting import Kernels
 
 
 class Functions(nn.Module):

@@ -18,8 +18,8 @@ from torch.testing import assert_close
 import shardwise
 from shardwise import ShardError, ShardTensor, full
 from shardwise.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-from shardwise.testing._worker import rank_mesh
 from tests.compare import split
+from tests.helpers.ranks import rank_mesh
 from tests.traffic import traffic
 
 EXACT = {"atol": 0, "rtol": 0}

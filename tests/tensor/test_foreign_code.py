@@ -12,8 +12,8 @@ from torch.utils import dlpack
 
 import shardwise
 from shardwise import ShardError, full
-from shardwise.testing._counting import among_fake_ranks
 from tests.compare import flat, split
+from tests.helpers.counting import among_fake_ranks
 from tests.large import warned
 
 pytestmark = pytest.mark.filterwarnings("ignore::shardwise.GatherWarning")

@@ -15,8 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import shardwise
 from shardwise import ShardTensor, full
 from shardwise._tensor.weight_grads import buckets, deadlines
-from shardwise.testing._counting import among_fake_ranks, python_calls
 from tests.compare import check, split
+from tests.helpers.counting import among_fake_ranks, python_calls
 from tests.tensor.test_autograd import Scale
 from tests.traffic import traffic
 

@@ -11,8 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from shardwise.testing._pool import RankPool
-from shardwise.testing._report import RankError
+from shardwise.testing._pool import RankError, RankPool
 
 
 @pytest.fixture

@@ -30,7 +30,7 @@ from shardwise.integrations import fabric as for_fabric
 from shardwise.integrations import lightning as for_trainer
 from shardwise.integrations.accelerate import SplitAccelerator
 from shardwise.integrations.transformers import SplitTrainer
-from shardwise.testing._counting import Kernels
+from tests.helpers.counting import Kernels
 from tests.helpers.traffic import traffic
 from tests.trainers.jobs import WORLD, weights_of
 from tests.trainers.with_accelerate import turn_on_fsdp2

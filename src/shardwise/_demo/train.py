@@ -5,12 +5,14 @@ import time
 from collections.abc import Iterator, Sequence
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard
 
 from shardwise import ShardTensor
-from shardwise.testing._worker import rank_mesh
+from shardwise.testing._worker import rank_device
 
 from .field import Field
 from .model import TIME, SpaceTimeTransformer, Splits
@@ -26,7 +28,7 @@ def train_split(field: Field, splits: Splits, expected: Sequence[float]) -> list
     """Train as one rank, and return each step's loss and seconds. Rank 0 prints them beside the expected losses."""
     # On a machine that has CUDA's tools but no GPU, the compiler would warn of that, although the demo needs none.
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
-    mesh = rank_mesh()
+    mesh = init_device_mesh(rank_device(), (dist.get_world_size(),))
     rank = mesh.get_local_rank()
     start = sum(splits.time[:rank])
     # One step more than this rank's share, since each step's target is the next.

@@ -447,13 +447,6 @@ PATCHES = {
         drop_when="`one_hot` reads no values on the host when it is told the number of classes.",
         made_in="shardwise._tools.assumptions",
     ),
-    "fake all-to-all": Patch(
-        "torch.distributed:ProcessGroup.alltoall_base",
-        None,
-        reason="Costs are counted on torch's fake group, which in 2.14 refuses a rank that only receives.",
-        drop_when="The fake group takes an empty input on every supported version.",
-        made_in="shardwise.testing._counting",
-    ),
     "TRL's gathers": Patch(
         "trl.trainer.callbacks:gather_object",
         None,

@@ -17,7 +17,6 @@ from shardwise._tools.sites import Site, Sites
 from shardwise._tools.text import amount, counted, table
 from shardwise._tools.trace import Recorder
 from shardwise._torch.dispatcher import OpOverload, TorchDispatchMode, tree_leaves
-from shardwise.testing._counting import does_work
 
 _aten = torch.ops.aten
 _FORMULAS = {  # older versions of torch have none for attention on the CPU
@@ -26,6 +25,7 @@ _FORMULAS = {  # older versions of torch have none for attention on the CPU
 }
 NO_MODULE, SYNCED = "(outside modules)", "(synced weights)"
 _ROWS = 20
+_NO_WORK = ("empty", "_unsafe_view", "resize_", "set_", "_lazy_clone")
 
 
 class Cost(NamedTuple):
@@ -153,3 +153,9 @@ def measure(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str,
     parts = memory, meter.work, sent, collectives, gathers
     modules = {name: Cost(*(part[name] for part in parts)) for counts in parts for name in counts}
     return Cost(meter.tracker.peak()[1].total(), *(part.total() for part in parts[1:])), modules
+
+
+def does_work(op: OpOverload) -> bool:
+    """Whether the op runs a kernel, as views and allocations do not."""
+    name = op.overloadpacket.__name__
+    return op.namespace in ("aten", "shardwise") and not op.is_view and not any(word in name for word in _NO_WORK)

@@ -12,18 +12,17 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import torch
 
 from shardwise.testing import _worker as worker
-from shardwise.testing._report import RankError, RankReport
 
 Result = TypeVar("Result")
 
@@ -36,21 +35,38 @@ _RANK_ENVIRON = {
 }
 SHARE_GPU = "SHARDWISE_SHARE_GPU"
 """Set to "gloo" or "nccl", this variable has ranks share the GPUs where there are too few, and talk by that backend."""
-_preloaded = [worker.__name__]
+PRELOADED = [worker.__name__]
+"""The fork server imports these modules, so that each new rank has them already."""
 _STARTING = threading.Lock()
 """A start changes this process's environment for a while, so pools in several threads take turns."""
 
 
-def preload(*modules: str) -> None:
-    """Import these modules once for all ranks of all pools. Call it before the first pool starts."""
-    _preloaded.extend(modules)
+@dataclass(frozen=True)
+class RankReport:
+    """How one rank's call ended, with its traceback or, if it crashed or hung, its stack."""
+
+    outcome: Literal["returned", "raised", "crashed", "hung"]
+    details: str = ""
 
 
-def ranks_in_words() -> str:
-    """What this machine's pools run on."""
-    count, shared = torch.cuda.device_count(), os.environ.get(SHARE_GPU)
-    others = f"ranks that share them over {shared}" if count and shared else "CPU ranks with gloo"
-    return f"GPUs with NCCL for meshes of up to {count}, else " * bool(count) + others
+class RankError(RuntimeError):
+    """A call failed on at least one rank. `reports[rank]` says what became of each."""
+
+    def __init__(self, reports: Sequence[RankReport]) -> None:
+        self.reports = tuple(reports)
+        super().__init__(self.reports)
+
+    def __str__(self) -> str:
+        summary = ", ".join(f"rank {rank} {report.outcome}" for rank, report in enumerate(self.reports))
+        ranks_by_report: dict[RankReport, list[str]] = {}
+        for rank, report in enumerate(self.reports):
+            if report.details:
+                ranks_by_report.setdefault(report, []).append(f"rank {rank}")
+        sections = [
+            f"--- {', '.join(ranks)} {report.outcome} ---\n{report.details.rstrip()}"
+            for report, ranks in ranks_by_report.items()
+        ]
+        return "\n\n".join([summary, *sections])
 
 
 class RankPool:
@@ -132,7 +148,7 @@ class RankPool:
     def _start(self) -> None:
         forks = self._env is None and not torch.cuda.device_count()
         context: Any = multiprocessing.get_context("forkserver" if forks else "spawn")
-        context.set_forkserver_preload(_preloaded)
+        context.set_forkserver_preload(PRELOADED)
         # Daemon ranks would need no exit hook, but could not start DataLoader workers.
         atexit.register(self.close)
         self._folder = Path(tempfile.mkdtemp(prefix="shardwise-ranks-"))

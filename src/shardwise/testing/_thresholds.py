@@ -22,6 +22,7 @@ from shardwise._ops.random import bits
 from shardwise._ops.spatial import stencil
 from shardwise._ops.views import appending
 from shardwise._tensor.weight_grads import buckets
+from shardwise.integrations.kernels import trl
 
 _NAMES = {
     guessing: "LARGE",
@@ -47,6 +48,7 @@ _NAMES = {
     schedule: "CPU_CALL DEVICE_CALL",
     tiles: "CPU_TILE DEVICE_TILE",
     strips: "CPU_STRIP DEVICE_STRIP",
+    trl: "TILE_TOKENS NARROWEST_TILE",
 }
 LONG_SEQUENCES = {"SHORT": 8, "LONG": 8, "SMALLEST_BLOCK": 2, "WORTH_MOVING": 1, "_EDGE": 0}
 LONG_SEQUENCES |= {"CPU_CALL": 64, "DEVICE_CALL": 64}

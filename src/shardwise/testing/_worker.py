@@ -1,7 +1,6 @@
 """The rank's side of a pool: join the process group, then run calls until stopped."""
 
 import faulthandler
-import functools
 import io
 import multiprocessing.util
 import os
@@ -19,7 +18,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from shardwise._torch.dispatcher import pickle_op
 
@@ -62,18 +60,6 @@ class Launch:
 def rank_device() -> str:
     """The type of device that this rank's pool runs on. Outside a pool, "cpu"."""
     return _device_type
-
-
-def rank_mesh(shape: int | tuple[int, ...] | None = None) -> DeviceMesh:
-    """On a rank of a pool: a mesh over all its ranks with dims "x", "y", "z", made once per shape."""
-    if shape is None:
-        shape = dist.get_world_size()
-    return _cached_mesh((shape,) if isinstance(shape, int) else tuple(shape))
-
-
-@functools.cache
-def _cached_mesh(shape: tuple[int, ...]) -> DeviceMesh:
-    return init_device_mesh(_device_type, shape, mesh_dim_names=tuple("xyzuvw"[: len(shape)]))
 
 
 def without_tf32() -> None:

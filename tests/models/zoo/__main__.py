@@ -9,7 +9,7 @@ import tempfile
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from shardwise.testing._pool import preload
+from tests.helpers.ranks import preload
 from tests.long_runs import ROOT
 from tests.models.zoo import rank, report, results
 from tests.models.zoo.architecture import Architecture

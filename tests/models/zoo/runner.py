@@ -6,8 +6,7 @@ from typing import Self
 
 import torch
 
-from shardwise.testing._pool import RankPool
-from shardwise.testing._report import RankError
+from shardwise.testing._pool import RankError, RankPool
 from tests.models.runner import GRACE, failure_of
 from tests.models.zoo import rank
 from tests.models.zoo.architecture import Architecture

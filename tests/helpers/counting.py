@@ -15,13 +15,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+import shardwise
 from shardwise._comm import call_log
 from shardwise._tensor.deferred import Deferred
 from shardwise._torch.dispatcher import OpOverload, TorchDispatchMode, disable_current_modes, tree_leaves
 from shardwise._torch.distributed import fake_world
+from shardwise.testing._costs import does_work
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_NO_WORK = ("empty", "_unsafe_view", "resize_", "set_", "_lazy_clone")
+_PACKAGE = os.path.dirname(shardwise.__file__) + os.sep
 
 
 class Kernels(TorchDispatchMode):
@@ -49,12 +50,6 @@ class Kernels(TorchDispatchMode):
         return result
 
 
-def does_work(op: OpOverload) -> bool:
-    """Whether the op runs a kernel, as views and allocations do not."""
-    name = op.overloadpacket.__name__
-    return op.namespace in ("aten", "shardwise") and not op.is_view and not any(word in name for word in _NO_WORK)
-
-
 def _inputs(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     outputs = {argument.name for argument in op._schema.arguments if argument.is_out}
     name = op.overloadpacket.__name__
@@ -65,10 +60,6 @@ def _inputs(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[Any]:
 def _bytes_touched(x: Any) -> int:
     """An expanded tensor is read once."""
     return min(x.nbytes, x.untyped_storage().nbytes()) if type(x) is Tensor else getattr(x, "nbytes", 0)
-
-
-def _is_ours(filename: str) -> bool:
-    return filename.startswith(_PACKAGE) and filename != __file__
 
 
 @contextmanager
@@ -82,7 +73,7 @@ def python_calls() -> Iterator[Counter[str]]:
     def note(frame: FrameType, event: str, _: Any) -> None:
         code = frame.f_code
         # Python 3.12 inlines comprehensions, so they do not count on any version.
-        if event == "call" and _is_ours(code.co_filename) and not code.co_name.endswith("comp>"):
+        if event == "call" and code.co_filename.startswith(_PACKAGE) and not code.co_name.endswith("comp>"):
             calls[code.co_qualname] += 1
 
     gc.disable()  # it would run the destructors of earlier work
