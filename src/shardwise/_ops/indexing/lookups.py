@@ -1,4 +1,4 @@
-"""Ops that read a split tensor by global indices. The result is split as the index is, and only the rows named travel."""
+"""Ops that read a split tensor by global indices. The result is split as the index is, and only named rows travel."""
 
 from typing import Any
 

@@ -64,7 +64,7 @@ def own_mask(mask: Tensor, layout: Layout) -> Tensor:
 
 
 def _only_mask(call: Call) -> tuple[Tensor, int] | None:
-    """Return the mask and the first dim that it covers, if the call's `indices` are a single mask of the right shape."""
+    """Return the mask and the first dim that it covers, if the call's `indices` are a single mask that fits."""
     given = [(index, dim) for dim, index in enumerate(call["indices"]) if index is not None]
     if len(given) != 1 or given[0][0].dtype is not torch.bool:
         return None

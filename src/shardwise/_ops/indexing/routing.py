@@ -1,5 +1,4 @@
-"""Which rows of a split table each rank needs from its peers. This *routing* is worked out once for each set of
-indices.
+"""Which rows of a split table each rank needs from its peers. This *routing* is found once for each set of indices.
 
 A rank's *ghost rows* are the distinct rows that its indices name and that it does not have. It tells their owners how
 many they are, and then which. From then on, a look-up with the same indices is one exchange of those rows.
@@ -121,10 +120,9 @@ class Routing:
         span, peers = max(math.prod(table.shape), 1), self.mesh.count(self.axes)
         keys = (owner[self.remote] * span + rows[self.remote]).clamp_(min=-1)
         keys, slots = torch.cat([keys.new_full((1,), -1), keys]).unique(return_inverse=True)
-        """For each `remote` index, its place among the ghost rows, or `ghosts` if a replica serves it."""
         keys, self.ghosts = keys[1:], len(keys) - 1
         self.slots = (slots[1:] - 1) % (self.ghosts + 1)
-        """For each pick that is `remote`, its place among the ghost rows, or `ghosts` if it is left to a silent peer."""
+        """For each `remote` index, its place among the ghost rows, or `ghosts` if a replica serves it."""
         self.rows = rows.index_copy(0, self.remote, self.count + self.slots)
         """For each index, its row in this rank's piece followed by the ghost rows."""
         self.wanted: list[int] = torch.bincount(keys // span, minlength=peers).tolist()

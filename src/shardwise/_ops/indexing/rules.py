@@ -38,9 +38,9 @@ def _list_labels(call: Call) -> tuple[LabelList, list[LabelList], LabelList] | N
         return None
     own: LabelList = [None if dim in lists else dim for dim in range(call.x.ndim)]
     free = [label for label in own if label is not None]
-    picks = list(range(-max(index.ndim for index in lists.values()), 0))
+    index_dims = list(range(-max(index.ndim for index in lists.values()), 0))
     at = min(lists) if max(lists) - min(lists) + 1 == len(lists) else 0
-    return own, [list(range(-index.ndim, 0)) for index in lists.values()], [*free[:at], *picks, *free[at:]]
+    return own, [list(range(-index.ndim, 0)) for index in lists.values()], [*free[:at], *index_dims, *free[at:]]
 
 
 def index_labels(call: Call) -> DimLabels | None:

@@ -1,4 +1,8 @@
-"""Matrix products."""
+"""Matrix products.
+
+Most are rules with a summed label. The kernels for experts and for 8 bits take only whole rows and a whole weight, so
+they have decompositions that split the rows.
+"""
 
 from collections.abc import Hashable
 from typing import Any
@@ -21,7 +25,7 @@ ARRAY_FUNCTIONS = {
     "tensordot": lambda a, b, axes=2: torch.tensordot(a, b, axes),
     "transpose": lambda a, axes: a.permute(*axes),
 }
-"""With numpy's arguments."""
+"""The functions that array libraries look for in the `shardwise` module. They take NumPy's arguments."""
 
 rule("linear", "... inner, cols inner, cols? -> ... cols", summed="inner", added="bias")
 rule("mm", "rows inner, inner cols -> rows cols", summed="inner")
@@ -54,6 +58,7 @@ rule("bilinear", "... a, ... b, cols a b, cols -> ... cols", summed="a b", added
 
 
 def equation(call: Call) -> DimLabels | None:
+    """Return the labels of an `einsum`, which are the letters of its equation."""
     call.validate()
     if len(call.operands) == 1:  # the result may be a view, which torch's own decomposition keeps one
         return None
@@ -73,11 +78,14 @@ rule("einsum", equation, takes_empty=True)
 
 
 FEWEST_ROWS = 32
-"""CUDA's product of integers refuses up to 16."""
+"""A piece is padded by this many rows if it has fewer, since CUDA's product of integers refuses up to 16."""
 
 
 def _by_rows(call: Call, *weights: str) -> Layout | None:
-    """The layout of the first operand and of the result."""
+    """Return a layout that splits only the rows, for the first operand and the result, or None if nothing is split.
+
+    It warns if one of the arguments `weights` must be gathered.
+    """
     if call.x.ndim != 2 or not call.layout.splits:
         return None
     warn_of_gathers(call, [(operand, call.mesh.whole) for operand in call.operands if operand.name in weights])
@@ -85,11 +93,12 @@ def _by_rows(call: Call, *weights: str) -> Layout | None:
 
 
 def _whole(call: Call, name: str, layout: Layout) -> Tensor | None:
+    """Return the argument `name` whole, for work that is split as in `layout`."""
     return None if call[name] is None else shared_piece(call[name], call.mesh.whole, layout)
 
 
 def _enough(local: Tensor, fewest: int) -> Tensor:
-    """With rows of zeros added, if it may have too few."""
+    """Return `local` with rows of zeros added, if it may have fewer than `fewest`."""
     if guard_or_false(local.shape[0] >= fewest):
         return local
     if local.itemsize == 1 and local.is_floating_point():  # which torch cannot pad
@@ -99,7 +108,7 @@ def _enough(local: Tensor, fewest: int) -> Tensor:
 
 @decomposition("_grouped_mm")
 def experts(call: Call) -> Any:
-    """`offs` says where each expert's rows end. A rank counts from its own first row."""
+    """Multiply each rank's rows by their experts. `offs`, where each expert's rows end, is shifted to the piece."""
     if call["offs"] is None or call["mat2"].ndim != 3 or call["bias"] is not None:
         return NotImplemented
     if (layout := _by_rows(call, "mat2")) is None:
@@ -122,7 +131,10 @@ def product_of_integers(call: Call) -> Any:
 
 @decomposition("_scaled_mm")
 def scaled_product(call: Call) -> Any:
-    """With one scale for the left operand, or one for each of its rows. Scales by block are stored in tiles."""
+    """Multiply in float8, with one scale for the left operand or one for each of its rows.
+
+    Scales by block are stored in tiles, which cannot be split by rows, so those calls gather.
+    """
     scale = call["scale_a"]
     by_row = (
         scale.ndim == 2 and guard_or_false(scale.shape[0] == call.x.shape[0]) and guard_or_false(scale.shape[1] == 1)

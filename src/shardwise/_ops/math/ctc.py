@@ -17,7 +17,10 @@ from shardwise._tensor.local import layout_on, whole
 
 @decomposition("ctc_loss")
 def ctc_loss(call: Call) -> Any:
-    """Calls with bad arguments are left to torch, which then raises the same error on all ranks."""
+    """Move the split to the samples, and run torch's kernel on each rank's own.
+
+    Calls with bad arguments are left to torch, which then raises the same error on all ranks.
+    """
     x, blank, is_batched = call.x, call["blank"], call.x.ndim == 3
     if call.traced or not call.layout.splits or x.ndim not in (2, 3) or not x.numel():
         return NotImplemented
@@ -58,7 +61,7 @@ def _are_counts(values: list[Any], samples: int, most: float) -> bool:
 
 
 def _in_rows(targets: Tensor, lengths: list[int], blank: int) -> Tensor | None:
-    """The targets with one row for each sample, padded with blanks. None if they do not fit the lengths."""
+    """Return the targets with one row for each sample, padded with blanks, or None if they do not fit the lengths."""
     if targets.ndim == 1 and len(targets) == sum(lengths):
         rows = list(targets.split(lengths))
     elif targets.ndim == 2 and len(targets) == len(lengths) and max(lengths) <= targets.shape[1]:
@@ -69,7 +72,7 @@ def _in_rows(targets: Tensor, lengths: list[int], blank: int) -> Tensor | None:
 
 
 def _only_named_classes(x: Tensor, targets: Tensor, blank: int, frames: list[int]) -> tuple[Tensor, Tensor]:
-    """The same problem with few classes: the blank first, then a sample's targets, and last all others as one.
+    """Return the same problem with few classes: the blank, a sample's targets, and all others as one.
 
     The loss does not depend on the other classes, but torch gives each its probability as a gradient. The gradient of
     their log-sum-exp comes to the same.

@@ -1,6 +1,6 @@
-"""Distances between two sets of points that are split over the same ranks.
+"""`cdist` between two sets of points that are split over the same ranks.
 
-The result is split by the first set's points. The pieces of the second visit each rank one at a time, and again
+The result is split by the first set's points. The pieces of the second are passed to each rank one at a time, and again
 in backward, so no rank holds that set whole, or keeps any piece but its own.
 """
 
@@ -27,9 +27,9 @@ from shardwise._torch.functions import make_apply
 
 _PAIRS = Pattern("... p _, ... q _ -> ... p q")
 _IF_MANY, _ALWAYS, _NEVER = range(3)
-"""The values of `compute_mode`: when to use a matrix product."""
+"""The values of `compute_mode`, which says when to use a matrix product."""
 _BY_PRODUCT_ABOVE = 25
-"""Torch takes Euclidean distances from a matrix product if either set has more points."""
+"""Torch takes Euclidean distances from a matrix product if either set has more points than this."""
 
 
 def _share_an_axis(call: Call) -> bool:
@@ -72,7 +72,10 @@ def distances(call: Call) -> Any:
 
 
 class _CdistRing(NamedTuple):
-    """Unlike attention's ring, this one is open to autograd, which gives the second derivatives."""
+    """The ranks that pass the second set round, and the op's settings.
+
+    Unlike attention's ring, this one is open to autograd, which gives the second derivatives.
+    """
 
     mesh: MeshInfo
     axes: tuple[int, ...]
@@ -80,12 +83,15 @@ class _CdistRing(NamedTuple):
     mode: int
 
     def by_product(self, counts: list[int]) -> bool:
-        """As one process would choose. `counts` are the first set's size, and those of the second's pieces."""
+        """Return whether one process would use a matrix product.
+
+        `counts` has the size of the first set, and then those of the second set's pieces.
+        """
         many = max(counts[0], sum(counts[1:])) > _BY_PRODUCT_ABOVE
         return self.p == 2 and (self.mode == _ALWAYS or (self.mode == _IF_MANY and many))
 
     def pieces(self, b: Tensor, sizes: list[int]) -> Iterator[tuple[int, slice, Tensor]]:
-        """Each piece of the second set, with the step at which it comes and its columns in the result."""
+        """Yield the step at which each piece of the second set comes, its columns in the result, and the piece."""
         here, cuts = self.mesh.index(self.axes), cuts_of(sizes)
         for step in range(len(sizes)):
             owner = (here - step) % len(sizes)
@@ -97,6 +103,7 @@ class _CdistRing(NamedTuple):
 
 
 def _measure(ring: _CdistRing, tensors: list[Tensor], counts: list[int]) -> Tensor:
+    """Return the distances from this rank's points of the first set to all points of the second."""
     a, b = tensors
     found, mode = a.new_empty(*a.shape[:-1], sum(counts[1:])), _ALWAYS if ring.by_product(counts) else _NEVER
     for _, columns, points in ring.pieces(b, counts[1:]):
@@ -105,7 +112,7 @@ def _measure(ring: _CdistRing, tensors: list[Tensor], counts: list[int]) -> Tens
 
 
 def _gradients(ring: _CdistRing, tensors: list[Tensor], counts: list[int]) -> Tensor:
-    """Those of both pieces, one after the other. They have a derivative where torch's own have."""
+    """Return the gradients of both pieces, concatenated. They are differentiable where torch's own are."""
     grad, a, b, found = tensors
     of_a, of_b = torch.zeros_like(a), torch.zeros_like(b)
     gradient = _gradient_by_product if ring.by_product(counts) else partial(_gradient, p=ring.p)

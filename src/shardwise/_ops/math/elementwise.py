@@ -1,4 +1,7 @@
-"""Ops that treat every element alone, and ops that make a tensor like another."""
+"""Ops that treat every element alone, that make a tensor like another, or that ask about a tensor's memory.
+
+CUDA's fused recurrent cells are here too. They are spelled out in elementwise ops, as torch does on the CPU.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,6 +22,7 @@ from shardwise._torch.autograd import accumulating_leaf
 
 
 def broadcast(call: Call) -> DimLabels:
+    """Return the labels of an elementwise op, whose operands are aligned at their last dims."""
     inputs = [range(-operand.tensor.ndim, 0) for operand in call.operands]
     return DimLabels(inputs, [range(-len(output.shape), 0) if output else () for output in call.outputs])
 
@@ -43,10 +47,10 @@ rule("empty_like zeros_like ones_like full_like", broadcast, takes_empty=True, r
 
 @decomposition("new_empty new_zeros new_ones new_full new_empty_strided")
 def new_tensor(call: Call) -> Any:
-    """Split as `self` is, if it has the same number of dims and the same sizes in the split ones.
+    """Make a tensor that is split as `self` is, if it has the same number of dims and the same sizes in the split ones.
 
-    In a split model, any large one that torch's own ops or their derivatives make is split. So is a small one
-    that may be the target of a graph's messages: it holds floats, is as long as the input, and is shorter than `self`.
+    In a split model, any large one that torch's own ops or their derivatives make is split. So is a small one that may
+    be the target of a graph's messages: it holds floats, is as long as the input, and is shorter than `self`.
     """
     x, shape, layout = call.x, tuple(call["size"]), call.layout.reduced
     alike, dtype = has_split_dims_of(x, shape), call["dtype"] or x.dtype
@@ -67,7 +71,7 @@ def new_tensor(call: Call) -> Any:
 
 
 def _input_layout_for(x: Any, shape: Sequence[int]) -> Layout | None:
-    """That of the running model's input, if it splits the same dims as that of `x`, and fits `shape`."""
+    """Return the layout of the running model's input, if it splits the same dims as `x` and fits `shape`."""
     like, own = SCOPE.like, x._spec.layout
     if like is None or len(shape) != x.ndim or like.mesh != own.mesh or like.split_dims != own.split_dims:
         return None
@@ -76,14 +80,17 @@ def _input_layout_for(x: Any, shape: Sequence[int]) -> Layout | None:
 
 
 def has_split_dims_of(x: Any, shape: Sequence[int]) -> bool:
-    """As in torch's factories, a size in `shape` may be a tensor of one element or a NumPy integer."""
+    """Return whether `shape` has as many dims as `x`, and the same sizes along those that `x` splits.
+
+    As in torch's factories, a size in `shape` may be a tensor of one element or a NumPy integer.
+    """
     dims = x._spec.layout.split_dims
     sizes = [n if isinstance(n, torch.SymInt) else int(n) for n in shape]
     return len(shape) == x.ndim and equal([sizes[dim] for dim in dims], [x.shape[dim] for dim in dims])
 
 
 def _is_for_plain_leaf() -> bool:
-    """Whether autograd is making the `.grad` of a plain tensor like a gradient that a hook has split."""
+    """Return whether autograd is making the `.grad` of a plain tensor like a gradient that a hook has split."""
     return is_adopting_gradient() and type(accumulating_leaf()) is not ShardTensor
 
 
@@ -94,7 +101,7 @@ def is_same_size(call: Call) -> bool:
 
 @decomposition("_has_same_storage_numel")
 def has_same_storage_numel(call: Call) -> bool:
-    """`torch.func.jvp` asks this of each tangent. A wrapper's storage has the size that one process's would."""
+    """Compare the wrappers' storages, whose sizes are those of one process. `torch.func.jvp` asks this."""
     a, b = (x.untyped_storage().nbytes() // x.itemsize for x in call.args)
     return bool(a == b)
 
@@ -112,7 +119,7 @@ def _gates(call: Call, side: str) -> Tensor:
 
 @decomposition("_thnn_fused_lstm_cell", "first")
 def lstm_cell(call: Call) -> Any:
-    """The last result is the fused backward's workspace."""
+    """Return the hidden state, the cell state, and the workspace that the fused backward would read."""
     input_gate, keep_gate, candidate, output_gate = (_gates(call, "input") + _gates(call, "hidden")).chunk(4, 1)
     input_gate, keep_gate, candidate, output_gate = (
         input_gate.sigmoid(),
@@ -126,6 +133,7 @@ def lstm_cell(call: Call) -> Any:
 
 @decomposition("_thnn_fused_gru_cell", "first")
 def gru_cell(call: Call) -> Any:
+    """Return the hidden state, and the workspace that the fused backward would read."""
     given, hidden, old = _gates(call, "input").chunk(3, 1), _gates(call, "hidden").chunk(3, 1), call["hx"]
     reset, keep_gate = (given[0] + hidden[0]).sigmoid(), (given[1] + hidden[1]).sigmoid()
     candidate = (given[2] + reset * hidden[2]).tanh()
@@ -136,6 +144,6 @@ def gru_cell(call: Call) -> Any:
 
 @decomposition("record_stream", "first")
 def record_stream(call: Call) -> None:
-    """It is the piece's memory that the stream uses."""
+    """Record the stream on the piece, since that is the memory which the stream uses."""
     assert isinstance(call.x, ShardTensor)
     call.x._local.record_stream(call["s"])

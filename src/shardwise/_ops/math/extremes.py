@@ -1,4 +1,4 @@
-"""Minima, maxima and where they are."""
+"""Minima, maxima, their indices, `topk`, `any` and `all`."""
 
 from collections.abc import Callable
 from functools import partial
@@ -22,7 +22,7 @@ ONE_OPERAND = "max.default min.default max.dim min.dim"
 
 
 def any_all_labels(call: Call) -> DimLabels | None:
-    """For `any` and `all`, an empty list of dims means none."""
+    """Label a reduction by `any` or `all`, for which an empty list of dims means none and not all."""
     return None if call.get("dim") == [] else along("dim")(call)
 
 
@@ -31,7 +31,7 @@ rule("any all", any_all_labels)
 
 
 def _extreme(call: Call, x: Tensor, op: str) -> Tensor:
-    """Outside autograd."""
+    """Return the minimum or the maximum of `x` over the call's dims. The result is not differentiable."""
     (dims, keepdim), layout = reduced_dims(call), call.layout.reduced
     local = never_empty(own_piece(x, layout), layout, dims, neutral_element(x.dtype, op))
     found = (torch.amax if op == "max" else torch.amin)(local, dims, keepdim)
@@ -39,7 +39,10 @@ def _extreme(call: Call, x: Tensor, op: str) -> Tensor:
 
 
 class _SharedAmongTies(torch.autograd.Function):
-    """`find` picks an element along `dims`. Ties share the gradient evenly, however they are spread over ranks."""
+    """Returns `find(x)`, which picks an element along `dims`, and shares its gradient evenly among ties.
+
+    The ties may be spread over any ranks. With `nan_ties`, all NaNs tie with a result that is NaN.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, find: Callable[[Tensor], Tensor], dims: list[int], nan_ties: bool) -> Tensor:
@@ -81,7 +84,7 @@ def any_or_all(call: Call) -> Any:
 
 @decomposition("max.dim min.dim argmax argmin")
 def first_extreme(call: Call) -> Any:
-    """Each rank names its candidate, and then all choose alike among those."""
+    """Find an extreme and its first index. The ranks gather one candidate each, and all choose alike among those."""
     x, dim, keepdim, name = call.x, call["dim"], call["keepdim"], call.name
     if dim is None:
         found = call.op(x.reshape(-1), 0)
@@ -107,6 +110,7 @@ def first_extreme(call: Call) -> Any:
 
 @decomposition("topk")
 def topk(call: Call) -> Any:
+    """Gather each rank's best `k` elements, and choose the best `k` among those."""
     x, k, largest = call.x, call["k"], call["largest"]
     dim = call["dim"] % x.ndim
     call.validate()

@@ -26,7 +26,7 @@ allow_foreach(ShardTensor)
 
 
 def mesh_by_mesh(call: Call) -> Any:
-    """One call for the items on each mesh, going by the first list. Plain items make one more."""
+    """Make one call for the items on each mesh, going by the first list, and one more for the plain items."""
     leads = next(a for a in call.args if isinstance(a, list | tuple))
     groups: dict[Any, list[int]] = {}
     for i, x in enumerate(leads):
@@ -58,7 +58,7 @@ def mesh_by_mesh(call: Call) -> Any:
 
 @decomposition((name for name in _FAMILIES if name.startswith("aten::_foreach_")), "first")
 def foreach(call: Call) -> Any:
-    """One call on all pieces where that is enough, or else torch's own loop over the items."""
+    """Make one call on all pieces where that is enough, or else run torch's own loop over the items."""
     if call.has_mixed_meshes:
         return mesh_by_mesh(call)
     tracked = torch.is_grad_enabled() and any(operand.tensor.requires_grad for operand in call.operands)
@@ -80,7 +80,7 @@ def foreach(call: Call) -> Any:
 
 
 def norms(call: Call) -> Any:
-    """Each is the norm of its pieces' norms, so all tensors that are split over the same axes share one collective."""
+    """Compute each norm from its pieces' norms, so that tensors split over the same axes share one collective."""
     order, groups = call["ord"], defaultdict(list)
     found = [None] * len(call.operands)
     for i, (_, _, x, layout) in enumerate(call.operands):
@@ -101,7 +101,7 @@ def norms(call: Call) -> Any:
 
 @decomposition("_fused_adam_ _fused_adamw_ _fused_sgd_ _fused_adagrad_", "first")
 def on_pieces(call: Call) -> Any:
-    """An elementwise update in place. The items at one index work where the first list's item lies."""
+    """Run an elementwise update in place on the pieces. The items at one index are laid out like the first list's."""
     if call.has_mixed_meshes:
         return mesh_by_mesh(call)
     leads, moved = call.args[0], []
@@ -135,7 +135,7 @@ def on_pieces(call: Call) -> Any:
 
 @decomposition("_amp_foreach_non_finite_check_and_unscale_", "first")
 def unscale(call: Call) -> Any:
-    """For GradScaler. All ranks must learn of an overflow in any piece, and skip the step together."""
+    """Unscale gradients for `GradScaler`. All ranks learn of an overflow in any piece, and skip the same step."""
     if call.has_mixed_meshes:
         return mesh_by_mesh(call)
     grads, found, scale = call.args

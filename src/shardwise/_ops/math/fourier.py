@@ -1,4 +1,8 @@
-"""Fourier transforms. One over several dims is a transform along each, so the split moves out of each one's way."""
+"""Fourier transforms.
+
+A transform over several dims is one along each in turn, so the split is moved to a dim that is not being transformed. A
+signal with no other long dim goes to `long_fourier.py`.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -24,7 +28,7 @@ rule(TRANSFORMS, along("dim"))
 
 @decomposition("fft_fft fft_ifft fft_rfft fft_irfft fft_hfft fft_ihfft")
 def move_before_padding(call: Call) -> Any:
-    """Torch first pads to the length `n`. Along a split dim one rank would get all the zeros, and send them on."""
+    """Reshard before torch pads to the length `n`, or one rank would get all the zeros and send them on."""
     x, length = call.x, call["n"]
     if length is None or not -x.ndim <= call["dim"] < x.ndim:
         return NotImplemented
@@ -43,7 +47,7 @@ def move_before_padding(call: Call) -> Any:
 
 
 def _is_only_long_dim(call: Call, shape: Shape, layout: Layout, dim: int) -> bool:
-    """Whether moving the split of `dim` to another dim would leave a rank without work."""
+    """Return whether moving the split of `dim` to another dim would leave a rank without work."""
     return (
         not call.traced
         and 0 not in shape
@@ -80,7 +84,7 @@ def transform(call: Call) -> Any:
 
 
 def _ready(call: Call, todo: list[int], layout: Layout) -> list[int]:
-    """The dims that can be transformed now. The one between real and complex numbers comes first or last."""
+    """Return the dims of `todo` that can be transformed now. The one between real and complex comes first or last."""
     whole, real = [dim for dim in todo if not layout.on(dim)], dims_named(call, "dim")[-1]
     if call.op is aten._fft_r2c.default and real in todo and real not in whole:
         return []
@@ -90,6 +94,7 @@ def _ready(call: Call, todo: list[int], layout: Layout) -> list[int]:
 
 
 def _step(call: Call, x: Tensor, dims: list[int]) -> Any:
+    """Transform `x` along `dims`, which are whole."""
     if call.op is aten._fft_c2c.default or dims_named(call, "dim")[-1] in dims:
         return call_with(call, self=x, dim=dims)
     return aten._fft_c2c(x, dims, call["normalization"], call.op is aten._fft_r2c.default)
@@ -103,10 +108,11 @@ def _move_splits(
     todo: Sequence[int],
     needs_row_per_rank: bool,
 ) -> Layout | None:
-    """`layout` with the splits of `clear` on other dims. With `needs_row_per_rank`, only on dims with a row for every rank.
+    """Return `layout` with the splits of the dims `clear` moved to other dims, or None if none can take them.
 
-    A transformed dim is the first choice, and a leading one the last: an inverse transform then brings the split
-    back to the dim that it left, and batch and channels stay whole for the layers in between.
+    `dims` are all dims of the transform, and `todo` those still to come. A transformed dim is the first choice, and a
+    leading one the last: an inverse transform then brings the split back to the dim that it left, and batch and
+    channels stay whole for the layers in between.
     """
     result = layout.without(*clear)
     for axes in filter(None, (axes_on(layout, [dim]) for dim in clear)):

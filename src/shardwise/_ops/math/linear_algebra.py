@@ -1,4 +1,4 @@
-"""Batches of matrices."""
+"""Factorisations, solvers and other ops on batches of matrices. Most split only the batch."""
 
 from typing import Any
 
@@ -38,7 +38,7 @@ _MATRICES, _VECTORS = Pattern("... _ _, ... _ _"), Pattern("... _ _, ... _")
 
 
 def solve_labels(call: Call) -> DimLabels | None:
-    """The right-hand side is a batch of vectors if it can be."""
+    """Label a linear solve. As in torch, the right-hand side is a batch of vectors if its shape allows that."""
     a, b = (operand.tensor for operand in call.operands)
     return (_VECTORS if b.ndim == 1 or (b.ndim == a.ndim - 1 and b.shape == a.shape[:-1]) else _MATRICES)(call)
 
@@ -57,7 +57,7 @@ rule("diag_embed", diag_embed_labels, takes_empty=True)
 
 @decomposition("tril triu")
 def triangle(call: Call) -> Any:
-    """The same op on each piece, with the diagonal moved by the piece's corner."""
+    """Run `tril` or `triu` on each piece, with the diagonal moved by the position of the piece's corner."""
     call.validate()
     x, layout, diagonal = call.x, call.layout.reduced, call["diagonal"]
     for dim, sign in ((x.ndim - 2, 1), (x.ndim - 1, -1)):
@@ -69,12 +69,16 @@ def triangle(call: Call) -> Any:
 
 @decomposition("_linalg_check_errors")
 def check_own_errors(call: Call) -> None:
+    """Let each rank check the error codes of its own matrices."""
     torch.ops.aten._linalg_check_errors(own_piece(call.x, call.layout), call["api_name"], is_matrix=call["is_matrix"])
 
 
 @decomposition("addbmm_", "first")
 def keep_size(call: Call) -> Any:
-    """Unlike other writes, this one resizes a target that broadcasts. A shape-only run does not."""
+    """Refuse an `addbmm_` that would resize its target.
+
+    Unlike other writes, this one resizes a target that broadcasts, and a shape-only run does not show that.
+    """
     if type(call.x) is ShardTensor:
         refuse_resize(call.op, call.x, Call(torch.ops.aten.addbmm.default, call.args, call.kwargs).output.shape)
     return NotImplemented

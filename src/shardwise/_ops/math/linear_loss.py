@@ -16,13 +16,17 @@ from shardwise._tensor.local import from_local, layout_on
 from shardwise._tensor.spec import dense_spec
 
 SMALLEST_CHUNK = 128
-"""The ranks share out a chunk of logits down to so many rows, below which a product would leave a GPU idle."""
+"""The ranks share out a chunk of logits down to this many rows, below which a product would leave a GPU idle."""
 _WEIGHTS = "linear_weight", "linear_bias", "weight"
 
 
 @lowering("torch_nn::_linear_cross_entropy_batch_chunked torch_nn::_linear_cross_entropy_batch_chunked_no_reduction")
 def chunked_loss(call: Call) -> Program:
-    """The op with a reduction also returns the gradients that it has computed, which only its own backward reads."""
+    """Plan the loss, for an input that is split by rows and weights that are whole.
+
+    The op with a reduction also returns the gradients that it has computed. Only its own backward reads those, so the
+    program returns empty tensors in their place.
+    """
     op, mesh, traced, count = call.op, call.mesh, call.traced, call["input"].shape[0]
     layouts = [layout_on(mesh, call[name]) for name in ("input", "target")]
     axes = layouts[0].split_axes | layouts[1].split_axes

@@ -1,7 +1,8 @@
 """The Fourier transform of one long signal, which no rank holds whole, by the four-step algorithm.
 
-A signal of `rows * columns` samples is a matrix. Its columns are transformed, each element is turned by a twiddle
-factor, and the rows are transformed. The result, read column by column, is the spectrum. That takes three exchanges.
+A signal of `rows * columns` samples is viewed as a matrix. Its columns are transformed, each element is multiplied by a
+twiddle factor, and the rows are transformed. The result, read column by column, is the spectrum. That takes three
+exchanges.
 """
 
 import math
@@ -24,7 +25,7 @@ aten = torch.ops.aten
 
 
 def padded(call: Call, x: Tensor, dim: int, size: int) -> Tensor:
-    """`x` with zeros up to `size`, in even pieces."""
+    """Return `x` with zeros appended along `dim` up to `size`, in even pieces."""
     split = Split.chunked(dim, axes_on(call.layout, [dim]), size, call.mesh)
     local = own_piece(x, with_split(call.layout.reduced, split.recut(x.shape[dim])))
     local = with_extra_row(local, dim, 0, split.size(call.mesh) - local.shape[dim])
@@ -32,7 +33,7 @@ def padded(call: Call, x: Tensor, dim: int, size: int) -> Tensor:
 
 
 def transform(call: Call, dim: int) -> Tensor | None:
-    """None if the length has no two factors that give each rank a part, as a prime has not."""
+    """Transform along `dim`, or return None if the length has no two factors that give each rank a part."""
     x, is_c2r = call.x.movedim(dim, -1), call.op is aten._fft_c2r.default
     length = call["last_dim_size"] if is_c2r else x.shape[-1]
     ranks = call.mesh.count(axes_on(call.layout, [dim]))
@@ -59,12 +60,15 @@ def transform(call: Call, dim: int) -> Tensor | None:
 
 @lru_cache(maxsize=256)
 def _factor(n: int) -> int:
-    """The largest that is at most the square root."""
+    """Return the largest factor of `n` that is at most its square root."""
     return next((factor for factor in range(math.isqrt(n), 1, -1) if n % factor == 0), 1)
 
 
 class _FourStep:
-    """The steps for a signal along the last dim. They pass on this rank's pieces, and free each as soon as they can."""
+    """The four-step transform of a signal along the last dim, as a matrix of `rows` by `columns`.
+
+    The methods pass on this rank's pieces, and free each as soon as they can.
+    """
 
     def __init__(self, call: Call, x: Tensor, rows: int, columns: int) -> None:
         self.call, self.rows, self.columns, self.norm = call, rows, columns, call["normalization"]
@@ -72,6 +76,7 @@ class _FourStep:
         self.axes = axes_on(self.layout, [self.dim])
 
     def between_complex(self, x: Tensor, forward: bool) -> Tensor:
+        """Return the transform of a complex signal, or its inverse."""
         rows, columns = self.rows, self.columns
         y = self._transposed(self._matrix_of(x, rows, columns), rows)
         y = aten._fft_c2c(y, [y.ndim - 1], self.norm, forward)
@@ -80,7 +85,10 @@ class _FourStep:
         return self._signal_of(self._transposed(y, rows), columns)
 
     def from_real(self, x: Tensor) -> Tensor:
-        """Only half the rows are computed. Their second halves are the other rows' first, mirrored and conjugated."""
+        """Return the one-sided spectrum of a real signal.
+
+        Only half the rows are computed. Their second halves are the other rows' first, mirrored and conjugated.
+        """
         rows, half = self.rows, self.columns // 2
         y = self._transposed(self._matrix_of(x, rows, self.columns), rows)
         y = aten._fft_r2c(y, [y.ndim - 1], self.norm, True)
@@ -96,7 +104,7 @@ class _FourStep:
         return wrap_result(self.call, y, with_split(self.layout, split))
 
     def to_real(self, x: Tensor) -> Tensor:
-        """The steps of `from_real`, backwards."""
+        """Return the real signal for a one-sided spectrum, by the steps of `from_real` in reverse."""
         rows, half = self.rows, self.columns // 2
         y = own_piece(x.unfold(-1, rows + 1, rows), with_split(self.layout, self._split(0, half)))
         y = torch.stack([y[..., : rows // 2 + 1], y[..., rows // 2 :].flip(-1).conj()], -2)
@@ -108,7 +116,10 @@ class _FourStep:
         return self._signal_of(self._transposed(y, self.columns), rows)
 
     def with_real_ends(self, spectrum: Tensor) -> Tensor:
-        """A real signal's lowest and highest frequencies are real. A rounding error or -0.0 would flip their angle."""
+        """Zero the imaginary parts of a real signal's lowest and highest frequencies.
+
+        A rounding error or -0.0 there would flip their angle.
+        """
         layout, length = layout_on(self.call.mesh, spectrum), self.rows * self.columns
         local, start = own_piece(spectrum, layout), layout.on(self.dim)[0].start(self.call.mesh)
         for place in (0,) if length % 2 else (0, length // 2):
@@ -117,6 +128,7 @@ class _FourStep:
         return wrap_result(self.call, local, layout)
 
     def _split(self, after: int, total: int) -> Split:
+        """Return the even split of `total` rows along the signal's dim, or along the dim `after` places later."""
         return Split(self.dim + after, self.axes, tuple(even(total, self.call.mesh.count(self.axes))))
 
     def _matrix_of(self, x: Tensor, rows: int, columns: int) -> Tensor:
@@ -126,19 +138,19 @@ class _FourStep:
         return wrap_result(self.call, y.flatten(-2), with_split(self.layout, self._split(0, rows).scaled(y.shape[-1])))
 
     def _transposed(self, y: Tensor, rows: int, times: int = 1) -> Tensor:
-        """This rank's rows of the transpose, from its rows of a matrix. That has `rows` groups of `times` rows."""
+        """Return this rank's rows of the transpose, given its rows of a matrix of `rows` groups of `times` rows."""
         matrix = wrap_result(self.call, y, with_split(self.layout, self._split(0, rows).scaled(times)))
         layout = self.layout.with_splits([*self.layout.off(self.dim), self._split(1, y.shape[-1])])
         return own_piece(matrix, layout).mT
 
     def _twiddled(self, y: Tensor, forward: bool) -> Tensor:
-        """`y`, which has this rank's columns as its rows, times the twiddle factors."""
+        """Multiply `y`, which has this rank's columns as its rows, by the twiddle factors."""
         angle = (-2 if forward else 2) * math.pi / (self.rows * self.columns)
         return _twiddle(y, self._split(0, self.columns).start(self.call.mesh), angle)
 
 
 class _Twiddle(torch.autograd.Function):
-    """Multiplies element (i, j) by exp(1j * turn * (first + i) * j). The factors are not saved, but made again."""
+    """Multiplies element (i, j) by exp(1j * angle * (first + i) * j). The factors are not saved, but made again."""
 
     @staticmethod
     def forward(ctx: Any, y: Tensor, first: int, angle: float) -> Tensor:

@@ -1,4 +1,4 @@
-"""Losses. Each rank adds up its own terms."""
+"""Losses. A reduced loss is the unreduced one, which each rank computes for its own elements, followed by a sum."""
 
 from typing import Any
 
@@ -21,6 +21,8 @@ BY_CLASS = "nll_loss nll_loss2d nll_loss_nd"
 
 
 def unreduced(relate: LabelFunction) -> LabelFunction:
+    """Return a rule that applies `relate` to a loss without a reduction, and covers no other call."""
+
     def labels(call: Call) -> DimLabels | None:
         return relate(call) if call["reduction"] == NONE else None
 
@@ -34,7 +36,7 @@ rule(BY_CLASS, unreduced(Pattern("batch _ ..., batch ... -> batch ... | _, _? ->
 
 
 def _of_classes(weight: Tensor, classes: Tensor) -> Tensor:
-    """`weight[classes]`, by an op that leaves a split `weight` where it is."""
+    """Return `weight[classes]`, by an op that leaves a split `weight` where it is."""
     return torch.embedding(weight.unsqueeze(1), classes).squeeze(-1)
 
 

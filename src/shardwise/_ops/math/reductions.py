@@ -1,4 +1,4 @@
-"""Sums and what is made of them. Along a split dim only partial results travel."""
+"""Sums, products, norms and scans. Along a split dim, only partial results travel."""
 
 import math
 from typing import Any
@@ -22,6 +22,7 @@ rule("median nanmedian mode kthvalue hash_tensor", along("dim"))
 
 
 def reduced_dims(call: Call) -> tuple[list[int], bool]:
+    """Return the dims that a reduction reduces, and its `keepdim`."""
     return dims_named(call, "dim"), call.get("keepdim", False)
 
 
@@ -55,7 +56,7 @@ def count_nonzero(call: Call) -> Any:
 
 @decomposition("var std var_mean std_mean")
 def variance(call: Call) -> Any:
-    """Two passes, because the difference of the mean square and the squared mean cancels."""
+    """Compute a variance in two passes, because the difference of the mean square and the squared mean cancels."""
     (dims, keepdim), dtype = reduced_dims(call), call.result_dtype
     x, correction = call.x.to(accumulation_dtype(call.x.dtype)), call.get("correction")
     correction = int(call.get("unbiased", True)) if correction is None else correction
@@ -72,7 +73,7 @@ def variance(call: Call) -> Any:
 
 @decomposition("prod")
 def product(call: Call) -> Any:
-    """The product of the ranks' products, so that torch's own gradient deals with zeros."""
+    """Multiply the ranks' gathered products, so that torch's own gradient deals with zeros."""
     (dims, keepdim), layout, dtype = reduced_dims(call), call.layout.reduced, call.result_dtype
 
     def multiply(x: Tensor, keepdim: bool) -> Tensor:
@@ -100,7 +101,7 @@ def norm(call: Call) -> Any:
 
 
 def _power(x: Tensor, exponent: float) -> Tensor:
-    """With gradient 0 at 0, as a norm has, and not NaN."""
+    """Return `x ** exponent`, with the gradient 0 and not NaN at 0, as a norm has."""
     zero = x == 0
     return x.masked_fill(zero, 1).pow(exponent).masked_fill(zero, 0 if exponent > 0 else math.inf)
 
@@ -129,7 +130,10 @@ def allclose(call: Call) -> bool:
 
 @decomposition("cosine_similarity", "first")
 def cosine_similarity(call: Call) -> Any:
-    """Torch first expands the operands to one shape, and so would work on a small plain one at the global size."""
+    """Normalise each operand at its own size.
+
+    Torch first expands the operands to one shape, and so would work on a small plain one at the global size.
+    """
     first, second, dim = call["x1"], call["x2"], call["dim"]
     if first.dtype is not second.dtype or not first.is_floating_point() or not (first.ndim or second.ndim):
         return NotImplemented
@@ -151,7 +155,7 @@ rule("cumsum cumprod cummax cummin logcumsumexp", along("dim"))
 
 @decomposition("cumsum cumprod")
 def running_total(call: Call) -> Any:
-    """The local scan, combined with the totals of the ranks before this one."""
+    """Scan each piece, and combine that with the totals of the ranks before this one."""
     x, dtype, adds = call.x, call.result_dtype, call.name == "cumsum"
     dim = call["dim"] % x.ndim
     layout, split = one_range_each(call.layout.reduced, dim, x.shape[dim])

@@ -22,7 +22,7 @@ from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import layout_on, redistributed
 
 ROWS_PER_RANK = 4
-"""If another dim is so long, the ranks share out whole rows, which takes one exchange."""
+"""If another dim has this many rows for each rank, the ranks share out whole rows, which takes one exchange."""
 _RUNS = 16
 _INTEGERS = torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
 _WIDE_PLACES = bool(torch.arange(11, dtype=torch.float32, device="cpu").quantile(0.1, interpolation="higher") > 1)
@@ -49,21 +49,23 @@ class _SortedRows:
             self.runs.append(keys)
 
     def summed(self, local: Tensor) -> Tensor:
+        """Return the sum of `local` over the ranks that split the rows."""
         return own_piece(wrap_result(self.call, local, self.rest.summed_over(self.axes)), self.rest)
 
     def count_below(self, keys: Tensor) -> Tensor:
+        """Return how many values of each whole row are below each of its `keys`."""
         keys = keys.to(self.runs[0].dtype)
         return self.summed(reduce(Tensor.add_, (torch.searchsorted(run, keys) for run in self.runs)))
 
     def count_numbers(self) -> Tensor:
-        """How many values of each row are not NaN."""
+        """Return how many values of each row are not NaN."""
         run = self.runs[0]
         if not self.local.is_floating_point():
             return torch.full((*run.shape[:-1], 1), self.length, device=run.device)
         return self.count_below(run.new_full((*run.shape[:-1], 1), torch.iinfo(run.dtype).max))
 
     def pick(self, places: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The values at `places` in each sorted row, and this rank's part of the sum that gives their indices."""
+        """Return the values at `places` in each sorted row, and this rank's partial value of their indices."""
         keys, places = self.runs[0], places.expand(*self.local.shape[:-1], -1)
         found, steps = torch.zeros_like(places), torch.arange(-128, 128, device=keys.device)
         for shift in range(8 * keys.itemsize - 8, -1, -8):
@@ -87,6 +89,7 @@ class _SortedRows:
 
 
 def _is_one_of_few_rows(call: Call, dim: int | None) -> bool:
+    """Return whether `dim` is split, and no whole dim is long enough to take the split over."""
     x, layout = call.x, call.layout
     if not x.ndim or not guard_or_false(x.numel() > 1) or not (x.is_floating_point() or x.dtype in _INTEGERS):
         return False
@@ -99,7 +102,10 @@ def _is_one_of_few_rows(call: Call, dim: int | None) -> bool:
 
 
 def _with_whole_rows(call: Call, dim: int | None) -> Tensor | None:
-    """The operand with the split of `dim` added to that of another dim, if that is long. Counts take 2 KiB a row."""
+    """Return the operand with the split of `dim` added to that of another dim, if that is long, or else None.
+
+    Selecting by counts takes 2 KiB a row, which is too much for many rows.
+    """
     if dim is None:
         return None
     x, dim, layout = call.x, dim % call.x.ndim, call.layout.reduced
@@ -111,7 +117,7 @@ def _with_whole_rows(call: Call, dim: int | None) -> Tensor | None:
 
 
 def _reduced(call: Call, local: Tensor, dim: int | None) -> Tensor:
-    """The result of `call` from `local`, which has an entry for each place in each row. The places become dim 0."""
+    """Wrap `local`, which has an entry for each place in each row, as the result. The places become dim 0."""
     x, count = call.x, local.shape[-1]
     keepdim, local = call.get("keepdim", False), local.movedim(-1, 0)
     if dim is None:
@@ -122,6 +128,7 @@ def _reduced(call: Call, local: Tensor, dim: int | None) -> Tensor:
 
 
 def _kth(call: Call, x: Tensor, dim: int | None) -> tuple[_SortedRows, Tensor, Any]:
+    """Return the sorted rows of `x`, and what their `pick` gives for the call's median or k-th value."""
     rows = _SortedRows(call, x, dim, with_indices=dim is not None)
     if call.name == "kthvalue":
         if not guard_or_false(call["k"] >= 1) or not guard_or_false(call["k"] <= rows.length):

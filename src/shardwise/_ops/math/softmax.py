@@ -1,4 +1,4 @@
-"""Softmax and its relatives."""
+"""Softmax, log-softmax and `logsumexp`. Along a split dim, only each row's maximum and sum travel."""
 
 from typing import Any
 
@@ -18,14 +18,14 @@ rule(f"{SOFTMAX} _softmax_backward_data _log_softmax_backward_data logsumexp", a
 
 
 def _shifted(x: Tensor, dims: list[int]) -> tuple[Tensor, Tensor]:
-    """`x` less its largest value, so that no exponential overflows; and that value."""
+    """Return `x` less its maximum along `dims`, so that no exponential overflows, and that maximum."""
     largest = x.detach().real.amax(dims, keepdim=True)
     largest = largest.masked_fill(largest.isinf(), 0)
     return x - largest, largest
 
 
 class _Softmax(torch.autograd.Function):
-    """Keeps only its result for backward, as torch's own does."""
+    """A softmax made of reductions of the split tensor. It saves only its result for backward, as torch's own does."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, dim: int, log: bool, safe: bool, dtype: torch.dtype) -> Tensor:

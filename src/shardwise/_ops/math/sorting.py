@@ -1,4 +1,8 @@
-"""Sorting and counting along a split dim."""
+"""Sorting and counting along a split dim.
+
+One long vector is sorted by a stable sample sort: the ranks sort their pieces, agree on splitters from samples of
+those, and exchange the ranges between the splitters. Each element travels twice at most, and no rank sees them all.
+"""
 
 from functools import partial
 from typing import Any
@@ -22,7 +26,7 @@ from shardwise._tensor.local import layout_on
 
 @decomposition("sort")
 def sort(call: Call) -> Any:
-    """Of a single row. Several rows are shared out whole, which takes one exchange."""
+    """Sort a tensor that has a single row. Several rows are shared out whole by the op's rule, in one exchange."""
     x, shape = call.x, call.output.shape
     if not x.ndim or not guard_or_false(x.numel() == shape[call["dim"]]) or not guard_or_false(x.numel() > 1):
         return NotImplemented
@@ -38,7 +42,7 @@ def sort(call: Call) -> Any:
 
 @decomposition("histc")
 def histogram(call: Call) -> Any:
-    """The sum of the pieces' counts."""
+    """Add up the histograms of the pieces."""
     x, layout, (low, high) = call.x.detach(), call.layout.reduced, (call["min"], call["max"])
     if guard_or_false(low == high):  # the range is that of the values
         if call.traced or not x.numel():
@@ -67,19 +71,19 @@ def count_values(call: Call) -> Any:
 
 
 SAMPLES = 64
-"""From each rank. While it sorts, a rank holds up to about 2 / SAMPLES of the vector more than its share."""
+"""The number of samples from each rank. A rank holds up to about 2 / SAMPLES of the vector more than its share."""
 _LABEL = "sort", ""
 
 
 def sorting_order(local: Tensor, layout: Layout, descending: bool) -> Tensor:
-    """This rank's piece of the indices that sort the vector. `layout` gives each rank one range of it."""
+    """Return this rank's piece of the indices that sort the vector. `layout` gives each rank one range of it."""
     keys = to_sort_keys(local.detach()).long()
     work = partial(_sample_sort, layout.static)
     return run_multi_step_single("sort", work, [~keys if descending else keys], layout.flat_sizes, local.shape)
 
 
 def to_sort_keys(x: Tensor) -> Tensor:
-    """Integers in the order that torch sorts `x` in: NaN is last, and the two zeros are equal."""
+    """Return integers that are ordered as torch sorts `x`, with NaN last and the two zeros equal."""
     if not x.is_floating_point():
         return x.int() if x.itemsize < 4 or x.dtype is torch.int32 else x.long()
     wide, dtype = (x, torch.int64) if x.dtype is torch.float64 else (x.float(), torch.int32)
@@ -88,7 +92,7 @@ def to_sort_keys(x: Tensor) -> Tensor:
 
 
 def from_sort_keys(keys: Tensor, dtype: torch.dtype) -> Tensor:
-    """The inverse of `to_sort_keys`."""
+    """Return the values of `dtype` for which `to_sort_keys` gives `keys`."""
     if not dtype.is_floating_point:
         return keys.to(dtype)
     values = keys.abs().view(torch.float64 if dtype is torch.float64 else torch.float32)
@@ -96,6 +100,7 @@ def from_sort_keys(keys: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _sample_sort(static: StaticLayout, tensors: list[Tensor], flat_sizes: list[int]) -> Tensor:
+    """Do the work of `sorting_order` at run time, given this rank's keys."""
     layout = static.unflatten(MESHES[static.mesh], iter(flat_sizes))
     (split,), mesh = layout.splits, layout.mesh
     sizes, here = list(split.sizes), mesh.index(split.axes)
@@ -119,11 +124,12 @@ def send_counts(keys: Tensor, sizes: list[int], mesh: MeshInfo, axes: tuple[int,
 
 
 def _overlaps(cuts: list[int], piece: int, others: list[int]) -> list[int]:
+    """Return how many rows the range `piece` of `cuts` shares with each range of the cuts `others`."""
     return list(sizes_between(min(max(cut, cuts[piece]), cuts[piece + 1]) for cut in others))
 
 
 def _bounds(keys: Tensor, sizes: list[int], mesh: MeshInfo, axes: tuple[int, ...]) -> Tensor:
-    """Where to cut this rank's sorted `keys`, so that each rank gets about as many as it has."""
+    """Return where to cut this rank's sorted `keys`, so that each rank gets about as many as it has."""
     here, counts = mesh.index(axes), [min(size, SAMPLES) for size in sizes]
     # A sample is its rank, its place there, and how many elements it stands for.
     runs = [

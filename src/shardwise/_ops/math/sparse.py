@@ -27,13 +27,14 @@ class _Block(NamedTuple):
     """The entries of a matrix in a range of its rows or columns, numbered from 0."""
 
     entries: Tensor | slice
-    """Where their values are among those of the matrix."""
+    """Where the block's values are among those of the matrix."""
     indices: list[Tensor]
     shape: list[int]
     reads: Tensor | None
     """If the other dim has been narrowed to the places that have entries, their numbers in the matrix."""
 
     def of(self, matrix: Tensor, values: Tensor) -> Tensor:
+        """Return the block as a sparse tensor, given the stored `values` of `matrix`."""
         values = values[self.entries] if isinstance(self.entries, slice) else values.index_select(0, self.entries)
         if matrix.is_sparse:
             return torch.sparse_coo_tensor(
@@ -46,7 +47,10 @@ class _Block(NamedTuple):
 
 
 def _cut(matrix: Tensor, dim: int, start: int, count: int, narrows: bool) -> _Block:
-    """The entries keep their order, so the kernel adds them up as it does in one process."""
+    """Cut out the block of `count` rows from `start` on along `dim`. With `narrows`, drop the other dim's empty places.
+
+    The entries keep their order, so the kernel adds them up as it does in one process.
+    """
     stored, major = stored_indices(matrix), int(matrix.layout is torch.sparse_csc)
     entries: Tensor | slice
     if matrix.is_sparse or dim != major:
@@ -68,7 +72,7 @@ def _cut(matrix: Tensor, dim: int, start: int, count: int, narrows: bool) -> _Bl
 
 
 def _own_block(matrix: Tensor, work: Layout, dim: int, start: int, count: int, narrows: bool) -> tuple[Tensor, Any]:
-    """This rank's block of `matrix` as a sparse tensor, and its `reads`."""
+    """Return this rank's block of `matrix` as a sparse tensor, and the block's `reads`."""
     tracked = matrix.requires_grad and torch.is_grad_enabled()
     source = matrix.coalesce() if tracked and matrix.is_sparse else matrix
     key = "sparse block", matrix.layout, matrix.shape, source is matrix, dim, start, count, narrows
@@ -78,7 +82,10 @@ def _own_block(matrix: Tensor, work: Layout, dim: int, start: int, count: int, n
 
 @in_plan_returns(False)
 def _fits(call: Call, matrix: Tensor, x: Tensor, inner: int) -> bool:
-    """`inner` is the dim of the matrix that is summed over. Other calls gather, and so get torch's own errors."""
+    """Return whether the product can run by blocks. `inner` is the dim of the matrix that is summed over.
+
+    Other calls gather, and so get torch's own errors.
+    """
     if call.traced or not is_sparse_matrix(matrix):
         return False
     if any(o.tensor.layout is not torch.strided for o in call.operands if o.tensor is not matrix):

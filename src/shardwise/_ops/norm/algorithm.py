@@ -1,7 +1,7 @@
-"""A norm of a split tensor: forward and backward are each a local step, a sum over ranks, and another local step.
+"""The algorithm of every norm: forward and backward are each a local step, a sum over ranks, and another local step.
 
-`NormFormula` has the steps in ordinary ops, for graphs, second derivatives and empty pieces. `KernelSteps` has them for the
-rest of eager code.
+`NormFormula` has the steps in ordinary ops, for graphs, second derivatives and empty pieces. `KernelSteps` has them for
+the rest of eager code.
 """
 
 import math
@@ -28,9 +28,10 @@ from shardwise._torch.functions import make_apply
 
 
 class Norm:
-    """One norm on this rank's piece of `x` in `layout`. The other arguments are the fields of `NormFormula`.
+    """One norm on this rank's piece of `x` in `layout`.
 
-    `may_gather` says that a kernel could update the running statistics, if there are any.
+    The arguments from `kind` to `width` are fields of `NormFormula`. `may_gather` allows the steps in which one kernel
+    also updates the running statistics, if there are any.
     """
 
     def __init__(
@@ -59,14 +60,14 @@ class Norm:
         self._steps: dict[torch.device, Any] = {}
 
     def __call__(self, x: Tensor, weight: Any, bias: Any, running: tuple[Any, ...]) -> tuple[Tensor, Tensor | None]:
-        """The piece of the result. Then the means and the variances, unless a kernel has updated `running` already."""
+        """Return the piece of the result, and the means and variances, or None if a kernel has updated `running`."""
         steps = self._steps.get(x.device) or self._steps.setdefault(x.device, self.steps_on(x.device))
         updates = type(steps) is cuda.GatheringSteps
         y, moments = _normalize(x, weight, bias, self, steps, running if updates else ())
         return y, None if updates else moments
 
     def steps_on(self, device: torch.device) -> Any:
-        """An object with the steps that `NormFormula` describes, the quickest for this piece."""
+        """Return the quickest implementation of the steps of `NormFormula` for this piece on `device`."""
         formula, shape, memory_format, mesh = self.formula, self.shape, self.memory_format, self.partial.mesh
         if self.traced or 0 in shape:
             return TracedSteps(*formula) if self.traced else formula
@@ -83,7 +84,7 @@ class Norm:
         return cuda.CudaSteps(*args)
 
     def total(self, own: Tensor) -> Tensor:
-        """The sum over ranks, outside autograd and perhaps in place."""
+        """Return the sum of `own` over the ranks. It is not differentiable, and may overwrite `own`."""
         if self.traced:
             return move(own, own.shape, self.partial, self.partial.reduced)
         if not self.axes:
@@ -91,16 +92,19 @@ class Norm:
         return start_sum(own, self.partial.mesh, self.axes, ("all-reduce", "sum of a norm's statistics")).wait()
 
     def differentiable_total(self, own: Tensor) -> Tensor:
-        """The sum over ranks, whose gradient is the same on all."""
+        """Return the sum of `own` over the ranks, for a result whose gradient is the same on all."""
         spec = dense_spec(own.shape, None, own.dtype, self.partial.reduced, self.traced)
         return from_local(own, self.partial, spec.layout, spec, True)
 
     def shared(self, x: Tensor) -> Tensor:
-        """`x`, which all ranks have, for work on this rank's piece. Its gradient is summed over the ranks."""
+        """Return `x`, which all ranks have, for work on this rank's piece. Its gradient is summed over the ranks."""
         return to_local(x, self.partial.reduced, self.partial)
 
     def summed_moments(self, own: Tensor, total: Callable[[Tensor], Tensor]) -> Tensor:
-        """The sum of `own_moments` over ranks. In float64 it takes two: for the mean, and for the distances to that."""
+        """Sum the result of `own_moments` over the ranks, by the function `total`.
+
+        In float64 that takes two sums: one for the mean, and one for the squared distances to it.
+        """
         if not self.sums_twice:
             return total(own)
         count = math.prod(self.shape[dim] for dim in self.dims)
@@ -111,7 +115,7 @@ class Norm:
 
 
 class _Normalize(torch.autograd.Function):
-    """It keeps only the input, the weight and the statistics, as torch's kernels do."""
+    """Runs a `Norm`. It saves only the input, the weight and the statistics, as torch's kernels do."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, norm: Norm, steps: Any, running: tuple[Any, ...]) -> Any:

@@ -13,11 +13,11 @@ from shardwise._torch.device_cache import device_cache
 
 DEVICE_TYPES = {"cuda"}
 GATHERING_RANKS = 16
-"""Up to so many ranks gather their moments. That sends more than a sum does, but takes fewer kernels."""
+"""Up to this many ranks gather their moments. That sends more than a sum does, but takes fewer kernels."""
 
 
 class CudaSteps(KernelSteps):
-    """The input's gradient takes one pass, and is rounded once."""
+    """The steps with a CUDA kernel for the input's gradient, which takes one pass and rounds once."""
 
     def input_gradient(
         self, totals: Tensor, x: Tensor, grad: Tensor, weight: Any, mean: Tensor, invstd: Tensor, _: Any
@@ -34,11 +34,17 @@ class CudaSteps(KernelSteps):
 
 
 class GatheringSteps(CudaSteps):
-    """The ranks gather their moments, and one kernel does the work of the sum and updates the running statistics."""
+    """The steps in which the ranks gather their moments instead of summing them.
+
+    One kernel then combines the moments and updates the running statistics.
+    """
 
     @staticmethod
     def suits(formula: NormFormula, dtype: torch.dtype, memory_format: torch.memory_format, ranks: int) -> bool:
-        """That kernel counts in int32, and needs an `eps` to recover a variance of zero. No piece may be empty."""
+        """Return whether these steps can serve the norm. The caller must also check that no piece is empty.
+
+        The combining kernel counts in int32, and needs an `eps` to recover a variance of zero.
+        """
         is_small = ranks <= GATHERING_RANKS and formula.kind != "layer" and formula.size < 1 << 30
         has_whole_groups = formula.width == 1 or memory_format is torch.contiguous_format
         return is_small and has_whole_groups and dtype is not torch.float64 and formula.eps > 1e-30
@@ -49,7 +55,7 @@ class GatheringSteps(CudaSteps):
         self.exchange = one_row_to_each(mesh, axes)
 
     def own_moments(self, x: Tensor) -> list[Tensor]:
-        """The means, the inverses of the standard deviations and the count, in a row for each rank that gets them."""
+        """Return the means, the inverse standard deviations and the count, in a row for each receiving rank."""
         own = torch.batch_norm_stats(x if self.width == 1 else x.view(1, self.groups, -1), self.eps)
         return [torch.cat([*own, _as_vector(self.count, x.device)] * self.ranks).view(self.ranks, -1)]
 
@@ -80,6 +86,6 @@ def _as_vector(count: int, device: torch.device) -> Tensor:
 
 @device_cache(maxsize=256)
 def _counts(total: int, device: torch.device) -> Tensor:
-    """Numbers in int32 that add up to `total`."""
+    """Return numbers in int32 that add up to `total`, which may itself be too large for that dtype."""
     parts = total // torch.iinfo(torch.int32).max + 1
     return (torch.arange(total, total + parts, device=device) // parts).int()

@@ -22,7 +22,7 @@ class NormFormula(NamedTuple):
 
     kind: Literal["batch", "group", "layer"]
     first: int
-    """The first of the last dims, all of which lie within a group."""
+    """The first of the trailing dims, all of which lie within a group."""
     eps: float
     dtype: torch.dtype
     """The dtype of the result."""
@@ -34,22 +34,25 @@ class NormFormula(NamedTuple):
     """The number of channels in a group."""
 
     def sums_twice(self, dtype: torch.dtype) -> bool:
-        """Whether the mean must be known before the squares are summed. Elsewhere, float64 absorbs the cancellation."""
+        """Return whether the mean must be known before the squares are summed.
+
+        That is so for an input in float64. For narrower ones, sums in float64 absorb the cancellation.
+        """
         return self.centred and dtype is torch.float64
 
     def channels(self, shape: Any) -> int:
         return shape[1] if self.kind == "batch" else math.prod(shape[: self.first])
 
     def operand(self, x: Tensor) -> Tensor:
-        """The piece as the steps of forward take it."""
+        """Return the piece as the steps of forward take it."""
         return x
 
     def operands(self, *tensors: Any) -> tuple[Any, ...]:
-        """The piece, the gradient, the weight and the statistics, as the steps of backward take them."""
+        """Return the piece, the gradient, the weight and the statistics, as the steps of backward take them."""
         return tensors
 
     def own_moments(self, x: Tensor) -> list[Tensor]:
-        """This rank's share of each group's mean and mean square, as two rows in float64.
+        """Return this rank's share of each group's mean and mean square, as two rows in float64.
 
         If the norm `sums_twice`, these are each channel's own mean and variance, of shape (2, parts, groups, width).
         """
@@ -67,26 +70,27 @@ class NormFormula(NamedTuple):
         return [torch.stack([mean, variance + mean * mean]).reshape(2, *groups).sum(2) * count / sym_max(self.size, 1)]
 
     def moments(self, totals: Tensor, dtype: torch.dtype) -> Tensor:
-        """Each group's mean and variance, as two rows, from the sum of `own_moments` for an input of `dtype`."""
+        """Return each group's mean and variance as two rows, from the sum of `own_moments` for an input of `dtype`."""
         if self.sums_twice(dtype):
             return totals.clone()
         mean, power = totals.unbind()
         return torch.stack([mean, (power - mean * mean).clamp(min=0)]).to(accumulation_dtype(dtype))
 
     def normalized(self, x: Tensor, totals: Tensor, weight: Tensor | None, bias: Tensor | None) -> list[Tensor]:
-        """The result, and then the statistics that backward needs."""
+        """Return the piece of the result, and then the statistics that backward needs."""
         moments = self.moments(totals, x.dtype)
         return [self.result(x, moments, weight, bias), moments]
 
     def result(self, x: Tensor, moments: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        """Return the piece of the result, given each group's mean and variance."""
         y = self._standardized(x, moments)[0]
         y = y if weight is None else y * self._beside(x, weight)
         return (y if bias is None else y + self._beside(x, bias)).to(self.dtype)
 
     def own_sums(self, x: Tensor, grad: Tensor, weight: Tensor | None, moments: Tensor) -> list[Tensor]:
-        """For each channel, the sum of the gradient times the standardised piece and that of the gradient, as two rows.
+        """Return two rows with each channel's sums: of the gradient times the standardised piece, and of the gradient.
 
-        Layer norm's weight differs within a channel, so its gradient is multiplied by that first.
+        Layer norm's weight differs within a channel, so the gradient is multiplied by that first.
         """
         normal, grad = self._standardized(x, moments)[0], grad.to(moments.dtype)
         grad = grad * weight if self.kind == "layer" and weight is not None else grad
@@ -95,7 +99,7 @@ class NormFormula(NamedTuple):
     def input_gradient(
         self, totals: Tensor, x: Tensor, grad: Tensor, weight: Tensor | None, moments: Tensor
     ) -> list[Tensor]:
-        """The piece's gradient, from the sum of `own_sums`."""
+        """Return the piece's gradient, given the sum of `own_sums` over the ranks."""
         (normal, invstd), grad = self._standardized(x, moments), grad.to(moments.dtype)
         grad = grad if weight is None else grad * self._beside(x, weight)
         if weight is not None and self.kind != "layer":
@@ -106,19 +110,19 @@ class NormFormula(NamedTuple):
         return [((of_x - shift if self.centred else of_x) * invstd).to(x.dtype)]
 
     def layer_gradients(self, x: Tensor, grad: Tensor, moments: Tensor) -> list[Tensor]:
-        """The gradients of a layer norm's weight and bias, from this rank's rows."""
+        """Return the gradients of a layer norm's weight and bias, from this rank's rows."""
         parts = grad * self._standardized(x, moments)[0], grad.to(moments.dtype, copy=True)
         return [_summed(t, list(range(self.first))).reshape(x.shape[self.first :]) for t in parts]
 
     def _dims(self, x: Tensor) -> list[int]:
-        """The dims that lie within a channel. The piece keeps its shape, which Inductor needs to fuse the steps."""
+        """Return the dims that lie within a channel. The piece keeps its shape, which Inductor needs to fuse steps."""
         return [0] * (self.kind == "batch") + list(range(self.first, x.ndim))
 
     def _groups(self, x: Tensor) -> tuple[int, int]:
         return self.channels(x.shape) // sym_max(self.width, 1), self.width
 
     def _by_channel(self, x: Tensor, *rows: Tensor) -> Sequence[Tensor]:
-        """Vectors with a value for each group, shaped to broadcast with `x`."""
+        """Reshape `rows`, which have a value for each group, to broadcast with `x`."""
         dims = self._dims(x)
         shape = [1 if dim in dims else n for dim, n in enumerate(x.shape)]
         if self.kind != "group":
@@ -128,11 +132,11 @@ class NormFormula(NamedTuple):
         return stacked.reshape(len(rows), *shape).unbind()
 
     def _beside(self, x: Tensor, affine: Tensor) -> Tensor:
-        """The weight or the bias, shaped to broadcast with `x`."""
+        """Reshape the weight or the bias to broadcast with `x`."""
         return affine if self.kind == "layer" else affine.reshape(x.shape[1], *[1] * (x.ndim - 2))
 
     def _standardized(self, x: Tensor, moments: Tensor) -> tuple[Tensor, Tensor]:
-        """The piece with mean 0 and variance 1, and the factor that gave it that variance."""
+        """Return the piece with mean 0 and variance 1, and the factor that gave it that variance."""
         mean, invstd = self._by_channel(x, moments[0], (moments[1] + self.eps).rsqrt())
         return (x - mean) * invstd, invstd
 
@@ -142,7 +146,7 @@ def _summed(x: Tensor, dims: list[int]) -> Tensor:
 
 
 class TracedSteps(NormFormula):
-    """The same steps as one node each, since tracing costs milliseconds for every node."""
+    """The steps of `NormFormula` as one graph node each, since tracing costs milliseconds for every node."""
 
     def _node(self, step: str, *tensors: Tensor | None) -> list[Tensor]:
         call = NormFormula(*self)._replace(size=0, width=0), step, tuple(t is not None for t in tensors)
@@ -162,6 +166,7 @@ def _run(formula: NormFormula, step: str, present: tuple[bool, ...], tensors: li
 
 
 def _results_like(formula: NormFormula, step: str, _: Any, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
+    """Return empty tensors with the shapes and dtypes of the results of `step`."""
     if step == "input_gradient":
         return [torch.empty_like(tensors[1])]
     x, wide, channels = tensors[0], accumulation_dtype(tensors[0].dtype), formula.channels(tensors[0].shape)

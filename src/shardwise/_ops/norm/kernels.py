@@ -18,7 +18,10 @@ from shardwise._torch.dispatcher import cpp_binding_of
 _BATCH_NORM_BACKWARD = cpp_binding_of(torch.ops.aten.native_batch_norm_backward.default)
 
 VECTORISED_FROM = 64
-"""On the CPU, rows of this length get their moments from group norm's kernel. It writes a result, but is vectorised."""
+"""On the CPU, rows of at least this length get their moments from group norm's kernel.
+
+That kernel writes a result which is not needed, but it is vectorised.
+"""
 
 
 class KernelSteps:
@@ -103,25 +106,26 @@ class KernelSteps:
         return [of_x.view(self.shape) if self.flattens else of_x]
 
     def layer_gradients(self, x: Tensor, grad: Tensor, *statistics: Tensor) -> list[Tensor]:
-        """These are batch norm's sums, with each element of a row as a channel."""
+        """Return a layer norm's gradients as batch norm's sums, with each element of a row as a channel."""
         mean, _, variance = self._unpacked(*statistics)
         normal, own = self._affine(self.operand(x), None, None, mean, variance)[0], self.shape[self.formula.first :]
         zeros, ones = mean.new_zeros(self.count), mean.new_ones(self.count)
         return [t.view(own) for t in self._sums(normal, self.operand(grad)[0], zeros, ones)]
 
     def _by_channel(self, values: Tensor | None) -> Tensor | None:
-        """The weight or the bias, unless it differs within a channel."""
+        """Return the weight or the bias with a value for each channel, or None if it differs within one."""
         if values is None or self.kind == "layer":
             return None
         values = waited(values) if values.dtype is self.wide else values.to(self.wide)
         return values.repeat(self.shape[0]) if self.repeats else values.contiguous()
 
     def _unpacked(self, *statistics: Tensor) -> tuple[Tensor, Tensor, Any]:
-        """The mean, the inverse of the standard deviation, and the variance."""
+        """Return the mean, the inverse of the standard deviation, and the variance."""
         mean, variance = statistics[0].unbind()
         return mean, (variance + self.eps).rsqrt_(), variance
 
     def _finished(self, y: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        """Give `y` the piece's shape and the result's dtype, and apply a layer norm's weight and bias."""
         y = y.view(self.shape) if self.flattens else y
         if self.kind == "layer" and weight is not None:
             y = y.mul_(weight) if bias is None else torch.addcmul(bias, y, weight, out=y)
@@ -130,7 +134,7 @@ class KernelSteps:
         return y if y.dtype is self.formula.dtype else y.to(self.formula.dtype)
 
     def _moments(self, x: Tensor) -> Any:
-        """The mean and the variance of each channel, or of each sample's part of it."""
+        """Return the mean and the variance of each channel, or of each sample's part of it."""
         (samples, channels), length = x.shape[:2], math.prod(x.shape[2:])
         if x.is_cpu and x.itemsize < 4:  # the CPU's kernel answers in the dtype of the running mean
             return torch.batch_norm_update_stats(x, x.new_empty(channels, dtype=self.wide), None, 0.0)

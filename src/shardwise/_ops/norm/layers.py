@@ -1,4 +1,4 @@
-"""Normalisation layers. Along a split dim only statistics travel, in float32 at least."""
+"""The rules and lowerings of torch's norm ops. Along a split dim only statistics travel, in float32 at least."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -28,6 +28,7 @@ def _last_dims(call: Call) -> range:
 
 
 def _per_channel(call: Call, free: Sequence[int]) -> DimLabels | None:
+    """Return labels that let the dims `free` of the input be split, for a norm with parameters for each channel."""
     if call.x.ndim < 2:
         return None
     labels = [dim if dim in free else None for dim in range(call.x.ndim)]
@@ -35,7 +36,10 @@ def _per_channel(call: Call, free: Sequence[int]) -> DimLabels | None:
 
 
 def batch_norm_dims(call: Call) -> DimLabels | None:
-    """Running statistics are updated where they lie, so a kernel cannot be given a part of them."""
+    """Label a batch norm, unless it updates running statistics.
+
+    Those are updated where they lie, so a kernel cannot be given a part of them.
+    """
     if not call["training"]:
         return _per_channel(call, range(call.x.ndim))
     return _per_channel(call, [1]) if call["running_mean"] is None else None
@@ -50,7 +54,7 @@ rule("instance_norm", lambda call: _per_channel(call, [0, 1]) if call["running_m
 def _normalizer(
     call: Call, layout: Layout, kind: str, first: int, eps: float, **options: Any
 ) -> Callable[..., tuple[Tensor, Tensor | None]]:
-    """`Norm.__call__` for whole tensors."""
+    """Return a function like `Norm.__call__` that takes the op's own tensors and returns a split result."""
     norm = Norm(call.x, layout, call.traced, kind, first, eps, call.result_dtype, **options)
     spanned = norm.dims if kind == "layer" else [1]
     own = layout.with_splits(split.at(split.dim - spanned[0]) for split in layout.splits if split.dim in spanned)
@@ -122,9 +126,9 @@ def channel_norm(call: Call) -> Any:
 
 
 def _updater(call: Call, layout: Layout, by_batch: bool, at_once: bool) -> Callable[[Tensor, Any, Any], None] | None:
-    """What moves the running statistics towards this rank's moments, if there are any.
+    """Return a function that moves the running statistics towards the moments, or None if there are none to update.
 
-    With `at_once`, they are plain tensors with the shape and the dtype of those moments.
+    `at_once` says that they are plain tensors with the shape and the dtype of this rank's moments.
     """
     shape, traced, momentum = call.x.shape, call.traced, call["momentum"]
     dims = [0] * by_batch + list(range(2, len(shape)))

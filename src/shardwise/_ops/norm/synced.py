@@ -1,4 +1,4 @@
-"""The kernels that `nn.SyncBatchNorm` calls. Each rank reports the whole tensor's statistics to the layer's group.
+"""The ops that `nn.SyncBatchNorm` calls. Each rank reports the whole tensor's statistics to the layer's process group.
 
 So the group counts each element once for each rank of the mesh. That cancels in the mean, the variance and the
 gradients, and only the correction that makes the running variance unbiased has to allow for it.
@@ -39,7 +39,7 @@ class _OnPiece:
         self.steps, self.x = self.norm.steps_on(x.device), piece(x, self.layout)
 
     def vector(self, name: str) -> Any:
-        """The part of an argument that belongs to this rank's channels."""
+        """Return the part of the argument `name` that belongs to this rank's channels."""
         return None if self.call[name] is None else piece(self.call[name], self.of_channels)
 
     def moments(self) -> Tensor:
@@ -50,6 +50,7 @@ class _OnPiece:
         return self.steps.operands(self.x, grad, self.vector("weight"), self.moments())
 
     def all_channels(self, rows: Tensor) -> Sequence[Tensor]:
+        """Gather `rows`, which have a column for each of this rank's channels, and return each row whole."""
         layout = self.layout.with_splits(self.layout.on(1))
         return move(rows, (len(rows), self.call["input"].shape[1]), layout, layout.mesh.whole).unbind()
 
@@ -59,6 +60,8 @@ class _OnPiece:
 
 
 class _WithoutDerivative(torch.autograd.Function):
+    """Runs a step outside autograd, and raises if a gradient reaches it."""
+
     @staticmethod
     def forward(ctx: Any, call: Call, step: Callable[[Call, _OnPiece], Any], *operands: Tensor) -> Any:
         ctx.op = call.op
@@ -73,7 +76,7 @@ _without_derivative = make_apply(_WithoutDerivative, direct=True)
 
 
 def _on_piece(name: str) -> Callable[[Any], Any]:
-    """Registers a step as the op `name`, which has no derivative in torch either."""
+    """Return a decorator that registers a step as the op `name`, which has no derivative in torch either."""
     register = decomposition(name, "first")
     return lambda step: register(lambda call: _without_derivative(call, step, *[o.tensor for o in call.operands]))
 
@@ -87,7 +90,7 @@ def statistics(call: Call, own: _OnPiece) -> Any:
 
 @decomposition("batch_norm_gather_stats_with_counts", "first")
 def combined_statistics(call: Call) -> Any:
-    """Combines the rows of statistics that the group's ranks have reported. The input's values are not read."""
+    """Combine the rows of statistics that the group's ranks have reported. The input's values are not read."""
     eps, copies = call["eps"], _copies_in_group(call)
     means, counts = whole(call["mean"]).double(), whole(call["counts"]).double().unsqueeze(1)
     total, variances = counts.sum(), whole(call["invstd"]).double().pow(-2) - eps
@@ -101,7 +104,10 @@ def combined_statistics(call: Call) -> Any:
 
 
 def _copies_in_group(call: Call) -> int:
-    """How many ranks of the layer's group report this same tensor. The group is an argument of torch's Function."""
+    """Return how many ranks of the layer's process group report this same tensor.
+
+    The op is not told the group, so it is found among the arguments of torch's running Function.
+    """
     shape = tuple(call.x.shape)
     layer = f"nn.SyncBatchNorm got an input of shape {shape} on {len(call.mesh.ranks)} ranks"
     if call.traced:
@@ -128,7 +134,7 @@ def _copies_in_group(call: Call) -> int:
 
 
 def count_plain_inputs_once(model: nn.Module, replica: MeshInfo) -> None:
-    """Tells the `nn.SyncBatchNorm` layers of `model` that the ranks of `replica` hold the same plain tensors.
+    """Tell the `nn.SyncBatchNorm` layers of `model` that the ranks of `replica` hold the same plain tensors.
 
     A layer gets such a tensor after global pooling, for example, and torch would count it once for each of them.
     """
@@ -140,14 +146,17 @@ def count_plain_inputs_once(model: nn.Module, replica: MeshInfo) -> None:
 
 
 def count_plain_inputs_as_torch_does(model: nn.Module) -> None:
-    """Undoes `count_plain_inputs_once`."""
+    """Undo `count_plain_inputs_once`."""
     for layer in model.modules():
         if hook := vars(layer).pop("_shardwise_hook", None):
             hook.remove()
 
 
 def _before_layer(key: str, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    """It holds the key of the mesh, so that the model can be copied, pickled and used in another job."""
+    """Wrap a layer's plain input as a replicated ShardTensor.
+
+    The hook holds only the key of the mesh, so that the model can be copied, pickled and used in another job.
+    """
     if layer.training and args and type(args[0]) is not ShardTensor:
         return (_replicated(args[0], key),)
     return None

@@ -1,5 +1,4 @@
-"""This package has the ops that read a window of neighbouring rows for each result: convolutions, pools, resizing,
-pads.
+"""This package has the ops in which each result reads a window of rows: convolutions, pools, resizing and pads.
 
 Near a cut, a window needs rows of other ranks, the *halo*. Each op describes the rows that its results read by a
 `HaloSpec` for each split dim (`_layout/halo.py`), and `windows.Windows` turns those into one exchange and the layout of

@@ -1,4 +1,4 @@
-"""Adaptive pooling. The whole dims are pooled first, so that less is left to travel, and then each split dim in turn."""
+"""Adaptive pooling. The whole dims are pooled first, so that less is left to travel, and then each split dim."""
 
 from typing import Any
 

@@ -107,7 +107,7 @@ def _map_for(name: str, dims: Shape, shape: Shape) -> PaddingMap:
 
 
 def margins_of(name: str, dims: Shape, x: ShardTensor) -> PaddingMargins:
-    """Return the margins that `PADDINGS[name]` adds to `x`. A graph takes them from the sizes that it is traced with."""
+    """Return the margins that `PADDINGS[name]` adds to `x`. A graph takes them from the sizes at tracing."""
     return _margins(name, dims, tuple(map(size_hint, x.shape)), x._spec.order, x.dtype)
 
 

@@ -42,7 +42,7 @@ def _pad_list(call: Call, margins: dict[int, tuple[int, int]]) -> list[int]:
 
 
 def _cropped(x: Tensor, margins: dict[int, tuple[int, int]]) -> tuple[Tensor, dict[int, tuple[int, int]]] | None:
-    """Return `x` without the rows that negative margins remove, and the margins left. Return None if none is negative."""
+    """If a margin is negative, return `x` without those rows and the margins that are left. Otherwise return None."""
     crops = {
         dim: (sym_max(-a, 0), sym_max(-b, 0))
         for dim, (a, b) in margins.items()

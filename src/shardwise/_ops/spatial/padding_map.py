@@ -140,7 +140,7 @@ def interior(before: Shape, shape: Shape) -> tuple[slice, ...]:
 
 
 def _place_of(ids: Tensor, result: Tensor) -> Shape:
-    """Return the rows before the input in each dim of the result. If it is there several times, the middle one counts."""
+    """Return the rows before the input in each dim of the result. Of several copies of it, the middle one counts."""
     middle = (torch.tensor(result.shape) - torch.tensor(ids.shape)) / 2
     places = (result == 1).nonzero()
     for place in places[(places - middle).abs().sum(1).argsort(stable=True)].tolist():

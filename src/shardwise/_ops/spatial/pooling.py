@@ -95,10 +95,10 @@ class _Pooling:
             for spec, wanted, (dim, start, length) in zip(self.halo_specs, results, rows or (), strict=False):
                 i = self.dims.index(dim)
                 pad = padding[i] = start - spec.first(wanted.start)
-                room = length + 2 * pad - spec.span(0, 1)
-                count = room // spec.step + 1
+                travel = length + 2 * pad - spec.span(0, 1)
+                count = travel // spec.step + 1
                 if call["ceil_mode"]:  # a last window that overshoots must start before the padding
-                    count = min(ceil_div(room, spec.step) + 1, ceil_div(length + pad, spec.step))
+                    count = min(ceil_div(travel, spec.step) + 1, ceil_div(length + pad, spec.step))
                 if joins or not 0 <= pad <= self.kernel[i] // 2 or count < wanted.length or length < spec.span(0, 1):
                     return None
                 made.append(Rows(dim, wanted.start, count))
@@ -149,7 +149,7 @@ def average(call: Call) -> Any:
 
 @lowering(in_all_dims(_MAXIMA))
 def maximum(call: Call) -> Any:
-    """Plan a max pool. Its padding repeats rows of the same window, so that even a window of -inf picks a real element."""
+    """Plan a max pool. Its padding repeats rows of the same window, so that a window of -inf picks a real element."""
     if guard_or_false(call.x.numel() == 0):
         return NotImplemented
     dtype, dims, mesh = call.result_dtype, pooled_dims(call), call.mesh

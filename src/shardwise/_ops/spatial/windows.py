@@ -20,7 +20,7 @@ from shardwise._tensor.local import from_local
 
 
 def per_dim(values: Sequence[Any] | None, count: int, default: Any = None) -> list[Any]:
-    """Return an argument such as `stride`, which may give one value for all dims or none, as a list of `count` values."""
+    """Return an argument such as `stride`, which may give one value for all dims or none, as `count` values."""
     values = [default] if values is None else [values] if isinstance(values, int) else values
     return list(values) * count if len(values) == 1 else list(values or default)
 

@@ -27,7 +27,7 @@ from shardwise._torch.tracing import TRACED_TYPES
 aten = torch.ops.aten
 
 SPARE_ROWS, SPARE_SHARE = 64, 8
-"""The last rank may have so many rows more than the mean, or one part in so many more, whichever is larger."""
+"""The last rank may exceed the mean by `SPARE_ROWS`, or by the mean over `SPARE_SHARE` if that is more."""
 
 
 def _is_plain(x: Tensor) -> bool:
@@ -35,13 +35,14 @@ def _is_plain(x: Tensor) -> bool:
 
 
 def _is_plain_update(cache: Tensor, new: Tensor) -> bool:
+    """Return whether `cache` is split and `new` is plain, with one dtype and device and no gradients."""
     if type(cache) is not ShardTensor or not _is_plain(new):
         return False
     return new.dtype is cache.dtype and new.device == cache.device and not (cache.requires_grad or new.requires_grad)
 
 
 def _split_that_gets(cache: Spec, new: torch.Size, dim: int) -> Split | None:
-    """The cache's split, if it is the only one, cuts `dim` into ranges, and rows of the shape `new` fit the cache."""
+    """Return the cache's split, if it is the only one, cuts `dim` into ranges, and rows of the shape `new` fit."""
     shape, (_, splits, partials) = cache.shape, cache.layout
     if partials or len(splits) != 1 or len(new) != len(shape):
         return None
@@ -51,7 +52,7 @@ def _split_that_gets(cache: Spec, new: torch.Size, dim: int) -> Split | None:
 
 
 def appended(cache: Any, new: Tensor, dim: int) -> Tensor | None:
-    """`torch.cat([cache, new], dim)`. None unless `cache` is split along `dim` alone, and `new` is plain."""
+    """Return `torch.cat([cache, new], dim)`, or None unless `cache` is split along `dim` alone and `new` is plain."""
     specs = (
         _specs_after(cache._spec, new.shape, dim) if _is_plain_update(cache, new) and not cache._spec.traced else None
     )
@@ -64,7 +65,7 @@ def appended(cache: Any, new: Tensor, dim: int) -> Tensor | None:
 
 @lru_cache(maxsize=16)
 def _specs_after(cache: Spec, new: torch.Size, dim: int) -> tuple[Spec, Spec, bool] | None:
-    """The result's spec before and after any rebalancing, and whether this rank gets the new rows."""
+    """Return the result's spec before and after any rebalancing, and whether this rank gets the new rows."""
     shape, mesh, split = cache.shape, cache.layout.mesh, _split_that_gets(cache, new, dim)
     if split is None or looks_channels_last(shape, cache.stride):
         return None
@@ -88,7 +89,10 @@ def _writes_one_row(cache: Tensor, dim: int, index: Tensor, new: Tensor) -> bool
 
 @decomposition("index_copy_.default", "first", when=_writes_one_row)
 def write_row(call: Call) -> Any:
-    """A static cache is written in place. The host does not know whose row it is, so the others write one back."""
+    """Write one row of a static cache in place.
+
+    The host does not know which rank has that row, so the other ranks write one of their own rows back unchanged.
+    """
     cache, dim, index, new = call.args
     split = _split_that_gets(cache._spec, new.shape, dim)
     if split is None or not guard_or_false(new.shape[dim] == 1):

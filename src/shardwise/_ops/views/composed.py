@@ -1,4 +1,4 @@
-"""Ops that are best spelled in others: mostly a view, a copy and perhaps a write."""
+"""Ops that are best spelled in others, mostly as a view, a copy and perhaps a write."""
 
 from typing import Any
 
@@ -17,6 +17,7 @@ _VIEWS = """alias as_strided detach diagonal expand narrow permute select slice 
 
 
 def _view(call: Call, suffix: str) -> Any:
+    """Return the view op whose name is that of the call's op without `suffix`."""
     return getattr(torch.ops.aten, call.name.removesuffix(suffix))
 
 
@@ -43,12 +44,13 @@ def write_to_copy(call: Call) -> Any:
 
 @decomposition("rot90")
 def generic_kernel(call: Call) -> Any:
+    """Run torch's own kernel, which is made of ops that have rules."""
     return run_generic_kernel(call.op, call.args, call.kwargs)
 
 
 @decomposition("tensor_split.tensor_indices_or_sections", "first")
 def split_at_indices(call: Call) -> Any:
-    """Torch reads the indices straight from memory."""
+    """Gather split indices first, since torch reads them straight from memory."""
     x, indices = call.operands
     if type(indices.tensor) is not ShardTensor:
         return NotImplemented

@@ -49,13 +49,14 @@ rule("repeat", repeat_labels, takes_empty=True)
 
 @decomposition("cat", "first", when=lambda tensors, *_: SCOPE.is_decoding or any(x.ndim == 1 for x in tensors))
 def cat_without_a_program(call: Call) -> Any:
+    """Handle the calls of `cat` that need no cached program: a KV cache's, and those with empty operands."""
     tensors = call["tensors"]
     found = appended(tensors[0], tensors[1], call["dim"]) if SCOPE.is_decoding and len(tensors) == 2 else None
     return _without_placeholders(call) if found is None else found
 
 
 def _without_placeholders(call: Call) -> Any:
-    """`cat` ignores tensors of shape (0,), whatever the shape of the others."""
+    """Run `cat` without its operands of shape (0,), which torch ignores whatever the shape of the others."""
     kept = [x for x in call["tensors"] if not is_omitted_result(x.shape)]
     if len(kept) in (0, len(call["tensors"])) or kept[0].ndim == 1:
         return NotImplemented
@@ -65,7 +66,7 @@ def _without_placeholders(call: Call) -> Any:
 
 
 def _has_a_long_end(layout: Layout, dim: int, total: int) -> bool:
-    """Whether the first or the last rank has a quarter more than its share of `total` rows.
+    """Return whether the first or the last rank has a quarter more than its share of `total` rows.
 
     A loop that drops rows at one end and joins new ones to the other would move all of them to that rank.
     """
@@ -75,7 +76,10 @@ def _has_a_long_end(layout: Layout, dim: int, total: int) -> bool:
 
 
 def _body_of(call: Call, dim: int, lengths: list[int]) -> int | None:
-    """The split operand to which the others are a thin halo, with less than half a rank's share of the rows."""
+    """Return the position of the split operand to which the others are a thin halo, or None if there is none.
+
+    Thin means that together they have less than half a rank's share of the rows.
+    """
     axes = set().union(*(operand.layout.split_axes for operand in call.operands))
     for i, (operand, length) in enumerate(zip(call.operands[1:-1], lengths[1:-1], strict=True), 1):
         is_long = 2 * call.mesh.count(axes) * (sum(lengths) - length) <= sum(lengths)
@@ -86,7 +90,7 @@ def _body_of(call: Call, dim: int, lengths: list[int]) -> int | None:
 
 @lowering("cat")
 def concatenate(call: Call) -> Any:
-    """Each rank ends up with as many rows as it had in all operands together.
+    """Plan a `cat` along a split dim, after which each rank has as many rows as it had in all operands together.
 
     An operand between two thin ones stays where it is instead. The first and the last rank get those, as from `pad`.
     """
@@ -127,7 +131,10 @@ def concatenate(call: Call) -> Any:
 
 @decomposition("pad_sequence")
 def pad_sequence(call: Call) -> Any:
-    """Torch copies the sequences into a plain tensor. The first one gives the dtype and the trailing dims."""
+    """Pad and stack the sequences, which torch would copy into a plain tensor.
+
+    The first sequence gives the dtype and the trailing dims.
+    """
     dim, first = 0 if call["batch_first"] else 1, call.x
     length, padded_rows = call.output.shape[1 - dim], []
     for x in call["sequences"]:
@@ -144,6 +151,7 @@ def pad_sequence(call: Call) -> Any:
 
 @decomposition("roll")
 def roll(call: Call) -> Any:
+    """Roll along split dims as a circular halo, so that only the rows that cross a cut travel."""
     x, shifts, dims = call.x, call["shifts"], call["dims"]
     if guard_or_false(x.numel() == 0) or len(shifts) != max(len(dims), 1):
         call.validate()
@@ -168,7 +176,7 @@ def roll(call: Call) -> Any:
 def flip(call: Call) -> Any:
     """Cut the tensor at the mirror images of its cuts, and swap pieces with the rank at the other end.
 
-    Nothing moves along a dim of which one rank has all rows, as it has of a rim.
+    Nothing moves along a dim of which one rank has all rows, as it has of a thin slice at the border.
     """
     x, mesh, dims = call.x, call.mesh, dims_named(call, "dims")
     call.validate()
@@ -193,7 +201,7 @@ def flip(call: Call) -> Any:
 
 @decomposition("repeat")
 def repeat(call: Call) -> Any:
-    """Each rank repeats its own piece, and ends up with so many times its rows."""
+    """Let each rank repeat its own piece, and reshard the result so that each has one range of that many rows."""
     x, repeats, shape = call.x, call["repeats"], call.output.shape
     extra = len(repeats) - x.ndim
     layout = in_ranges(call.layout, x.shape, call.layout.split_dims)

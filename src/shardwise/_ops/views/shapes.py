@@ -41,7 +41,7 @@ view_rule("expand", rearranging(lambda call, labels: [None] * (len(call["size"])
 
 @lowering("view.default _reshape_alias squeeze")
 def reshape(call: Call) -> ViewPlan:
-    """A squeeze is one too: on the piece itself it would also drop a split dim that has one row here."""
+    """Plan a reshape. A squeeze is one too, since on the piece it would also drop a split dim that has one row here."""
     shape = call.output.shape
     layout, stays = reshaped(call.x.shape, call.layout, shape)
     local_shape = layout.local_shape(shape)
@@ -58,7 +58,7 @@ def unsafe_view(call: Call) -> Any:
 
 @decomposition("as_strided", "first")
 def as_strided(call: Call) -> Any:
-    """AOTAutograd rebuilds an output that views an input with this. It is spelled in views that have rules."""
+    """Spell `as_strided` in views that have rules. AOTAutograd rebuilds an output that views an input with this op."""
     x, offset = call.x, call["storage_offset"]
     start = 0 if offset is None else offset - x.storage_offset()
     steps = as_strided_to_views(x.shape, x.stride(), call["size"], call["stride"], start)
@@ -72,7 +72,7 @@ def as_strided(call: Call) -> Any:
 
 @lowering("as_strided")
 def as_strided_of_whole(call: Call) -> ViewPlan:
-    """What no chain of views can spell reads a gathered copy, provided that the copy has all that it reads."""
+    """View a gathered copy where no chain of views can spell the op, if the copy has all that the op reads."""
     x, shape, stride, offset = call.x, call["size"], call["stride"], call["storage_offset"]
     start = 0 if offset is None else offset - x.storage_offset()
     last = start + sum((n - 1) * step for n, step in zip(shape, stride, strict=True))

@@ -32,7 +32,7 @@ def diagonal_labels(call: Call, labels: LabelList) -> LabelList:
 
 
 def gradient_of(view: Any, sizes: str) -> Any:
-    """The rule of a view, backwards: the argument `sizes` is the shape that was viewed."""
+    """Return the rule of a view's backward op, given the view's labels. Its argument `sizes` is the viewed shape."""
 
     def relate(call: Call) -> DimLabels:
         labels: LabelList = list(range(len(call[sizes])))
@@ -65,7 +65,7 @@ rule("unfold_backward", gradient_of(unfold_backward_labels, "input_sizes"), size
 
 
 def _slice_of(layout: Layout, split: Split, start: int | None, count: int, step: int) -> tuple[Layout, int, int]:
-    """The layout of `count` rows from `start` on, and where this rank's rows start and end in its piece."""
+    """Return the layout of `count` rows from `start` on, and where this rank's rows start and end in its piece."""
     total, mesh = split.total, layout.mesh
     start = 0 if start is None else bounded(start + total if guard_or_false(start < 0) else start, 0, total)
     part, size = split.recut(count, -start, 1, step), split.size(mesh)
@@ -97,7 +97,10 @@ def _splits(x: Any, dim: int) -> bool:
 
 @decomposition("slice", "first", when=lambda x, dim=0, *_: x.requires_grad and _splits(x, dim))
 def remember_layout(call: Call) -> Any:
-    """Autograd tells `slice_backward` the shape that was sliced, but not how it was split."""
+    """Slice, and note the input's layout on the autograd node.
+
+    Autograd tells `slice_backward` the shape that was sliced, but not how it was split.
+    """
     if call.is_below_autograd:
         return NotImplemented
     with skipping_interception():
@@ -114,7 +117,10 @@ def _remembered_layout() -> Layout | None:
 
 @decomposition("slice_backward", "first", when=lambda *_: _remembered_layout() is not None)
 def back_to_remembered_layout(call: Call) -> Any:
-    """The gradient of one row lies on one rank, where the op's rule would pad it to the global size."""
+    """Give a slice's gradient the layout that the input had, even where the op's rule would apply.
+
+    The gradient of one row lies on one rank, where the rule would pad it to the global size.
+    """
     return slice_backward(call)
 
 
@@ -136,7 +142,7 @@ def slice_backward(call: Call) -> Any:
 
 @decomposition("select", "first", when=lambda x, dim, index: _splits(x, dim))
 def select(call: Call) -> Any:
-    """Along a split dim, one rank owns the result: it is split over another dim, with every other piece empty."""
+    """Select along a split dim. One rank owns the result, which is split over another dim in otherwise empty pieces."""
     x, dim, index = call.x, call["dim"], call["index"]
     if call.traced or not (-x.ndim <= dim < x.ndim and -x.shape[dim] <= index < x.shape[dim]):
         call.validate()
@@ -163,7 +169,10 @@ def split(call: Call) -> Any:
 
 
 class _SplitParts(torch.autograd.Function):
-    """Autograd's own formula stands in for an unused part's gradient with plain zeros of the global size."""
+    """Runs `split` or `unbind` along a whole dim, and gives an unused part a split gradient of zeros.
+
+    Autograd's own formula would use plain zeros of the global size.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, op: Any, args: Any, kwargs: Any, dim: int) -> Any:
