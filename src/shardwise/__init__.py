@@ -18,9 +18,9 @@ from shardwise._api.split.models import split, unsplit
 from shardwise._api.tiling import tile
 from shardwise._dispatch.gather import no_gather
 from shardwise._errors import GatherWarning, ScalingWarning, ShardError
-from shardwise._io.files.loading import load
-from shardwise._io.files.opening import Lazy
-from shardwise._io.files.saving import save
+from shardwise._io.files.reading.load import load
+from shardwise._io.files.reading.opening import Lazy
+from shardwise._io.files.writing.save import save
 from shardwise._io.loader.loader import DataLoader
 from shardwise._ops.attention.settings import set_attention
 from shardwise._ops.math.contractions import ARRAY_FUNCTIONS as _ARRAY_FUNCTIONS

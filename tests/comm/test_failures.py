@@ -194,7 +194,7 @@ def test_a_rank_killed_in_a_save_leaves_the_old_file(victim, function, dim, tmp_
     def job(victim):
         x = split(field_at(2), rank_mesh(), dim)
         with (
-            patch("shardwise._io.files.blocks.BLOCK_BYTES", 4096),  # so that every rank has some to write
+            patch("shardwise._io.files.writing.values.BLOCK_BYTES", 4096),  # so that every rank has some to write
             dying_in(victim, function),
             pytest.raises(ShardError, match="a peer has exited"),
         ):

@@ -8,7 +8,7 @@ import xarray
 
 import shardwise
 from shardwise import DataLoader, Lazy, ShardError
-from shardwise._io.files import reading
+from shardwise._io.files.reading import reader
 from tests.io.test_datasets import DIMS, FORMATS, same, weather
 from tests.io.test_files import once
 
@@ -53,7 +53,7 @@ def test_load(mesh, tmp_path):
     same(shardwise.load(path, "lon", mesh, variable=NAMES, region=1), stacked(want.isel(time=1), NAMES))
     assert shardwise.load(path, "lat", mesh, variable=["z", "z"], region=0).shape == (2, 3, 7, 5)
 
-    with patch.object(reading, "_values_in", wraps=reading._values_in) as read:
+    with patch.object(reader, "_values_in", wraps=reader._values_in) as read:
         x = shardwise.load(path, "lat", mesh, variable=["t2m", "z"], region=0, sizes=[5, 0, 2])
     assert [box[-2].stop - box[-2].start for (_, box), _ in read.call_args_list] == [x.to_local().shape[1]] * 2
 

@@ -19,7 +19,10 @@ from torch.testing import assert_close
 
 import shardwise
 from shardwise import ShardError, ShardTensor
-from shardwise._io.files import blocks, npy, reading, slabs
+from shardwise._io.files import regions
+from shardwise._io.files.formats import npy
+from shardwise._io.files.reading import reader
+from shardwise._io.files.writing import values as writing
 from shardwise.testing import RankError, run
 from tests.compare import KINDS, sizes_for, split
 
@@ -40,8 +43,8 @@ def once(step):
 def small(run_bytes):
     """Have a tiny file take several slabs and blocks, and either way of reading."""
     patches = ExitStack()
-    patches.enter_context(patch.object(slabs, "SLAB_BYTES", 100))
-    patches.enter_context(patch.object(blocks, "BLOCK_BYTES", 64))
+    patches.enter_context(patch.object(regions, "SLAB_BYTES", 100))
+    patches.enter_context(patch.object(writing, "BLOCK_BYTES", 64))
     patches.enter_context(patch.object(npy, "RUN_BYTES", run_bytes))
     return patches
 
@@ -95,9 +98,9 @@ def test_a_rank_reads_its_own_slice_only(mesh):
             return VALUES[box]
 
     source = Counting()
-    with patch.object(reading, "SAMPLED_LENGTH", 1):  # the ranks also compare a few values of an array without a name
+    with patch.object(reader, "SAMPLED_LENGTH", 1):  # the ranks also compare a few values of an array without a name
         piece = shardwise.load(source, 1, mesh, sizes=[5, 0, 2]).to_local()
-    assert 0 <= source.read - piece.numel() <= 2 * reading.SAMPLED_ROWS
+    assert 0 <= source.read - piece.numel() <= 2 * reader.SAMPLED_ROWS
 
 
 @pytest.mark.mesh(2)
@@ -131,7 +134,7 @@ def test_save_one_ordinary_file(mesh, tmp_path):
         want = io.BytesIO()
         np.save(want, shardwise.full(x).contiguous().numpy(force=True))
         for block_bytes in (64, 192, 4096):
-            with patch.object(blocks, "BLOCK_BYTES", block_bytes):
+            with patch.object(writing, "BLOCK_BYTES", block_bytes):
                 shardwise.save(tmp_path / "x.npy", x)
             assert (tmp_path / "x.npy").read_bytes() == want.getvalue()
     dist.barrier()
@@ -163,7 +166,7 @@ def test_no_page_of_a_file_has_two_writers(mesh, tmp_path):
 def test_save_sends_only_the_blocks_that_pieces_share(mesh, tmp_path):
     for dim, rounds in ((0, 1), (1, 4)):
         x = split(torch.ones(2048, 1024), mesh, dim, "chunk")
-        with patch.object(blocks, "all_to_all", wraps=blocks.all_to_all) as exchange:
+        with patch.object(writing, "all_to_all", wraps=writing.all_to_all) as exchange:
             shardwise.save(tmp_path / "x.npy", x)
         assert exchange.call_count == rounds
         assert max(buffer.nbytes for call in exchange.call_args_list for buffer in call.args[:2]) < 1.01 * 2**20

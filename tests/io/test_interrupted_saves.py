@@ -28,7 +28,8 @@ import zarr
 
 import shardwise
 from shardwise import ShardError
-from shardwise._io.files import filling, journal
+from shardwise._io.files import crash_safety
+from shardwise._io.files.writing import values as writing
 from shardwise.testing import RankError, run
 from tests.io.test_datasets import same
 from tests.io.test_files import once
@@ -221,7 +222,7 @@ def test_a_failed_save_into_an_open_array_is_incomplete_until_it_is_made_up(mesh
     once(create)
     path = tmp_path / {"memmap": "x.npy", "view": "x.npy", "zarr": "x.zarr", "fsspec": "x.zarr"}.get(kind, "x.nc")
     x = shardwise.shard(torch.from_numpy(NEW[0]), 0, mesh)
-    with patch("shardwise._io.files.filling._flush", side_effect=OSError(5, "Input/output error")):  # noqa: SIM117
+    with patch("shardwise._io.files.writing.values._flush", side_effect=OSError(5, "Input/output error")):  # noqa: SIM117
         with pytest.raises(ShardError, match="Input/output error"):
             into_array(x, region=0)
     dist.barrier()
@@ -263,7 +264,7 @@ def test_a_classic_file_is_put_back_if_a_record_does_not_fit_after_all(tmp_path)
     """A quota, or another job that fills the disk, does not show in the free space beforehand."""
 
     def step():
-        with patch("shardwise._io.files.netcdf.check_room"):
+        with patch("shardwise._io.files.formats.netcdf.check_disk_space"):
             limited(path, "append", 3, fatal=False)
 
     create(path := tmp_path / "old" / "3.nc", "append")
@@ -277,10 +278,10 @@ def test_a_classic_file_is_put_back_if_a_record_does_not_fit_after_all(tmp_path)
 def test_an_append_writes_its_own_bytes_and_a_few_pages(mesh, tmp_path, suffix):
     path, x, written = tmp_path / f"x{suffix}", shardwise.randn(100_000, dim=0, device_mesh=mesh), []
     for step in range(12):
-        with patch.object(journal, "write_all", wraps=journal.write_all) as spy:
+        with patch.object(crash_safety, "write_all", wraps=crash_safety.write_all) as spy:
             shardwise.save(path, x, variable="v", dims=("time", "x"), region=step, coords={"time": step})
         written.append(sum(len(call.args[1]) for call in spy.call_args_list))
-    assert dist.get_rank() or x.nbytes < written[-1] < x.nbytes + 12 * journal.PAGE_BYTES
+    assert dist.get_rank() or x.nbytes < written[-1] < x.nbytes + 12 * crash_safety.PAGE_BYTES
     with h5py.File(path) if dist.get_rank() else open(os.devnull), pytest.raises(ShardError, match="it is open"):
         shardwise.save(path, x, variable="v", region=0)
 
@@ -293,8 +294,8 @@ def test_the_first_rank_raises_if_another_is_killed_in_an_append(tmp_path, kind)
                 os.kill(os.getpid(), signal.SIGKILL)
             return whole(*arguments)
 
-        whole = filling._slabs
-        with patch.object(filling, "_slabs", slabs):
+        whole = writing._slabs
+        with patch.object(writing, "_slabs", slabs):
             save(path, "append", lambda x: shardwise.shard(x, 0))
 
     create(path := tmp_path / "old" / kind, "append")

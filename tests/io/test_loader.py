@@ -391,7 +391,7 @@ def test_lazy_samples_may_be_copies_but_not_other_data(mesh, tmp_path, workers):
 @pytest.mark.mesh(2)
 def test_values_are_read_for_the_check_only_until_the_names_have_agreed(mesh, tmp_path):
     once(lambda: np.save(tmp_path / "x.npy", np.ones((4, 5))))
-    with patch.object(cutting, "some_values", wraps=cutting.some_values) as read:
+    with patch.object(cutting, "sample_values", wraps=cutting.sample_values) as read:
         assert len(list(DataLoader([Lazy(tmp_path / "x.npy")] * 3, 1, mesh))) == 3
     assert read.call_count == 1
 

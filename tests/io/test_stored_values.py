@@ -18,7 +18,8 @@ import zarr
 
 import shardwise
 from shardwise import ShardError
-from shardwise._io.files import filling, opening, variables
+from shardwise._io.files.reading import opening
+from shardwise._io.files.writing import values as writing
 from tests.compare import split
 from tests.io.test_datasets import DIMS, LAT, TIMES, same, weather
 from tests.io.test_files import once, small
@@ -320,8 +321,8 @@ def test_zarr_chunks_stay_large_for_pieces_of_prime_length(mesh, tmp_path):
     whole, path = torch.randn(101 * mesh.size(0), 14), tmp_path / "x.zarr"
     x = shardwise.shard(whole, 0 if mesh.ndim == 1 else (0, 1), mesh)
     with (
-        patch.object(variables, "CHUNK_BYTES", 30 * x.to_local()[0].nbytes),
-        patch.object(filling, "collect", wraps=filling.collect) as collect,
+        patch("shardwise._io.files.writing.changes.CHUNK_BYTES", 30 * x.to_local()[0].nbytes),
+        patch.object(writing, "gather_boxes", wraps=writing.gather_boxes) as collect,
     ):
         shardwise.save(path, x, variable="v")
     assert zarr.open(path / "v").chunks == (26, x.to_local().shape[1])

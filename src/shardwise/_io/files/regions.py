@@ -1,36 +1,54 @@
-"""A region of a stored array: which indices of each dim are wanted, and the reads that fetch them."""
+"""This module has the index arithmetic of stored arrays: regions, boxes, slabs and channels.
+
+A `Region` says which indices of each dim the user wants, and plans the reads that fetch them. `slabs` divides a box
+into parts of a bounded size. `Channels` place variables along the first dim of a tensor. Beside a variable without
+levels, one with levels has a channel for each level: `t2m(lat, lon)` and `t(level, lat, lon)` with 3 levels make 4.
+"""
 
 import operator
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import product
-from typing import Any, NamedTuple
+from itertools import accumulate, pairwise, product
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from torch import Tensor
 
-from shardwise._io.files.slabs import Unit, slabs
 from shardwise._layout.held import Slices
+from shardwise._layout.sizes import ceil_div
+
+T = TypeVar("T")
+
+SLAB_BYTES = 1 << 22
+"""One read or write spans at most this many bytes of the array, unless a single chunk is larger."""
+
+
+Chunking = Sequence[int | tuple[int, ...]]
+"""A chunking has for each dim the length of a stored chunk, or the lengths of all chunks, as dask has them."""
 
 Runs = list[tuple[int, range]]
-"""Indices of a stored dim, each run with its first position in the result."""
+"""Runs are the wanted indices of one stored dim, as ranges, each with its first position in the result."""
 
 
-class Part(NamedTuple):
-    """Some values of one read."""
+class Selection(NamedTuple):
+    """A selection says which of the values of one read are wanted, and where they go in the result."""
 
     take: Slices
-    """Where they are among those read."""
+    """This box of the values that were read is wanted."""
     flipped: list[int]
+    """The region goes backwards along these dims."""
     place: Slices
-    """Where they go."""
+    """The values go to this box of the result."""
 
     def of(self, values: Tensor) -> Tensor:
         return values[self.take].flip(self.flipped) if self.flipped else values[self.take]
 
 
 class Region(NamedTuple):
-    """As in xarray, each dim is indexed on its own, also by lists. A dim that is indexed by an int is dropped."""
+    """A region is the part of a stored array that the user has asked for, with the wanted indices of each dim.
+
+    As in xarray, each dim is indexed on its own, also by lists. A dim that is indexed by an int is dropped.
+    """
 
     picks: tuple[int | range | tuple[int, ...], ...]
 
@@ -47,34 +65,40 @@ class Region(NamedTuple):
         return [dim for dim, pick in enumerate(self.picks) if isinstance(pick, int)]
 
     def narrowed(self, box: Slices) -> "Region":
-        """To a box of the region's own shape."""
+        """Return the part of the region within `box`, which indexes the region's own shape and not the array's."""
         rows = iter(box)
         return Region(tuple(pick if isinstance(pick, int) else pick[next(rows)] for pick in self.picks))
 
     def meets(self, box: Slices) -> bool:
-        """Whether the region has an element in a box of the array."""
-        return 0 not in self.shape and all(map(_within, map(_runs_of, self.picks), box))
+        """Return whether the region has an element in a box of the array."""
+        return 0 not in self.shape and all(map(_runs_within, map(_runs_of, self.picks), box))
 
     def as_box(self) -> Slices:
+        """Return the region as a box of the array, or raise if it has gaps."""
         runs = [_runs_of(pick) for pick in self.picks]
         if any(len(found) != 1 or found[0][1].step != 1 for found in runs):
             raise ValueError("a region to write must consist of ints, and of slices without a step")
         return tuple(slice(run.start, run.start + len(run)) for ((_, run),) in runs)
 
-    def reads(self, shape: Sequence[int], unit: Unit | None, itemsize: int) -> Iterator[tuple[Slices, list[Part]]]:
-        """Boxes of the array of which no two touch the same chunk. Dropped dims are kept, with a size of 1."""
+    def reads(
+        self, shape: Sequence[int], chunking: Chunking | None, itemsize: int
+    ) -> Iterator[tuple[Slices, list[Selection]]]:
+        """Yield the boxes of the array to read, each with the selections from it.
+
+        No two boxes touch the same chunk. Dropped dims are kept, with a size of 1.
+        """
         runs = [_runs_of(pick) for pick in self.picks]
         if 0 in self.shape:
             return
-        for slab, _ in slabs(shape, unit, itemsize, tuple(map(_span, runs))):
-            inside = list(map(_within, runs, slab))
+        for slab in slabs(shape, chunking, itemsize, tuple(map(_span, runs))):
+            inside = list(map(_runs_within, runs, slab))
             if all(inside):
                 box = tuple(map(_span, inside))
-                yield box, [_part(choice, box) for choice in product(*inside)]
+                yield box, [_selection(choice, box) for choice in product(*inside)]
 
 
 def indices_by_dim(region: Any, ndim: int, names: Sequence[str]) -> list[Any]:
-    """From a dict by a dim's name or position, or from what numpy takes between brackets."""
+    """Return an index for each dim, from a dict by a dim's name or position, or from a numpy-style index."""
     if isinstance(region, Mapping):
         if unknown := [key for key in region if key not in names and key not in range(-ndim, ndim)]:
             known = f"the dims {tuple(names)}" if names else f"{ndim} dim(s) without names"
@@ -90,7 +114,7 @@ def indices_by_dim(region: Any, ndim: int, names: Sequence[str]) -> list[Any]:
 
 
 def as_builtins(region: Any) -> Any:
-    """A region in Python's own types, whose `repr` neither abbreviates a long index nor names a device."""
+    """Convert a region to Python's own types, whose `repr` neither abbreviates a long index nor names a device."""
     if isinstance(region, Mapping):
         return {key: as_builtins(region[key]) for key in sorted(region, key=str)}
     if isinstance(region, slice):
@@ -103,6 +127,7 @@ def as_builtins(region: Any) -> Any:
 
 
 def _picked(index: Any, size: int, dim: int) -> int | range | tuple[int, ...]:
+    """Check the user's index of one dim, and return it with no negative positions."""
     if isinstance(index, slice):
         return range(size)[index]
     wanted = np.asarray(index.tolist() if isinstance(index, Tensor) else index)
@@ -130,7 +155,8 @@ def _span(runs: Runs) -> slice:
     return slice(min(ends), max(ends) + 1)
 
 
-def _within(runs: Runs, rows: slice) -> Runs:
+def _runs_within(runs: Runs, rows: slice) -> Runs:
+    """Return the parts of the runs whose indices lie within `rows`."""
     found = []
     for position, run in runs:
         if run.step > 0:
@@ -142,9 +168,10 @@ def _within(runs: Runs, rows: slice) -> Runs:
     return found
 
 
-def _part(choice: Sequence[tuple[int, range]], box: Slices) -> Part:
+def _selection(choice: Sequence[tuple[int, range]], box: Slices) -> Selection:
+    """Return the selection of one run for each dim from the values of `box`."""
     spans = [_span([chosen]) for chosen in choice]
-    return Part(
+    return Selection(
         tuple(
             slice(span.start - rows.start, span.stop - rows.start, abs(run.step))
             for span, rows, (_, run) in zip(spans, box, choice, strict=True)
@@ -152,3 +179,82 @@ def _part(choice: Sequence[tuple[int, range]], box: Slices) -> Part:
         [dim for dim, (_, run) in enumerate(choice) if run.step < 0],
         tuple(slice(position, position + len(run)) for position, run in choice),
     )
+
+
+def extent_of(box: Slices) -> list[int]:
+    return [rows.stop - rows.start for rows in box]
+
+
+def overlap(a: Slices, b: Slices) -> Slices | None:
+    """Return the intersection of two boxes, or None if it is empty."""
+    box = tuple(slice(max(i.start, j.start), min(i.stop, j.stop)) for i, j in zip(a, b, strict=True))
+    return box if all(rows.start < rows.stop for rows in box) else None
+
+
+def within(box: Slices, outer: Slices) -> Slices:
+    """Return `box` with its indices counted from the start of `outer`."""
+    return tuple(slice(i.start - j.start, i.stop - j.start) for i, j in zip(box, outer, strict=True))
+
+
+def slabs(shape: Sequence[int], chunking: Chunking | None, itemsize: int, box: Slices) -> Iterator[Slices]:
+    """Divide a box into slabs of about `SLAB_BYTES`, with every cut on a boundary between stored chunks."""
+    if any(rows.stop <= rows.start for rows in box):
+        return
+    chunking, budget = chunking or [1] * len(shape), SLAB_BYTES // itemsize
+    longest = [n if isinstance(n, int) else max(n) for n in chunking]
+    for n in longest:
+        budget //= n
+    ranges: list[list[slice]] = []
+    for dim in reversed(range(len(shape))):
+        count = max(min(budget, ceil_div(shape[dim], longest[dim])), 1)
+        ranges, budget = [_ranges(box[dim], chunking[dim], count), *ranges], budget // count
+    yield from product(*ranges)
+
+
+def _ranges(rows: slice, chunks: int | tuple[int, ...], count: int) -> list[slice]:
+    """Divide `rows` after every `count` chunks."""
+    if isinstance(chunks, int):
+        step = chunks * count
+        cuts: Sequence[int] = range((rows.start // step + 1) * step, rows.stop, step)
+    else:
+        cuts = sorted({cut for cut in list(accumulate(chunks, initial=0))[::count] if rows.start < cut < rows.stop})
+    return [slice(start, stop) for start, stop in pairwise([rows.start, *cuts, rows.stop])]
+
+
+class Channels(NamedTuple):
+    """One variable takes this range of indices along the first dim of a stacked tensor."""
+
+    start: int
+    stop: int
+    level: int | None = None
+    """If the variable has levels, this is their position among its dims."""
+
+    def within(self, rows: slice) -> "Channels":
+        """Return the channels that are among `rows`, counted from the first of `rows`."""
+        start, stop = (min(max(n, rows.start), rows.stop) - rows.start for n in (self.start, self.stop))
+        return Channels(start, stop, self.level)
+
+    def of(self, x: Tensor) -> Tensor:
+        """Return a view of the variable's values in `x`, with the dims in the variable's own order."""
+        return x[self.start] if self.level is None else x[self.start : self.stop].movedim(0, self.level)
+
+
+def level_dims(dims: Sequence[Sequence[str]]) -> list[int | None]:
+    """Return for each variable the position of its dim of levels, or None. `dims` has each one's dim names.
+
+    The levels are the one dim that a variable has beyond the variable with the fewest dims.
+    """
+    fewest = min(dims, key=len)
+    extra = [[at for at, name in enumerate(names) if name not in fewest] for names in dims]
+    has_levels = [bool(fewest) and len(found) == len(names) - len(fewest) == 1 for found, names in zip(extra, dims)]
+    return [found[0] if has else None for found, has in zip(extra, has_levels, strict=True)]
+
+
+def without_level(dims: Sequence[T], level: int | None) -> tuple[T, ...]:
+    """Return a variable's shape, or the names of its dims, without its dim of levels."""
+    return tuple(dim for at, dim in enumerate(dims) if at != level)
+
+
+def channels_of(counts: Sequence[int], levels: Sequence[int | None]) -> list[Channels]:
+    """Lay out variables that have these numbers of channels one after another."""
+    return [Channels(stop - n, stop, level) for stop, n, level in zip(accumulate(counts), counts, levels, strict=True)]

@@ -1,4 +1,4 @@
-"""The loader itself: epochs, the position in one, and the ShardTensors that it gives."""
+"""This module has `DataLoader` itself, which keeps the epoch and the position in it."""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, partial
@@ -13,10 +13,15 @@ from torch.utils.data import IterableDataset
 from shardwise._collectives.agreement import share_error
 from shardwise._comm.groups import mesh_info_of
 from shardwise._errors import ShardError
-from shardwise._io.loader.checking import BatchCheck
-from shardwise._io.loader.cutting import CutBatch, collate
-from shardwise._io.loader.order import Sampled, Steps
-from shardwise._io.loader.samples import Batches, ByStep, Stream, start_worker
+from shardwise._io.loader.cutting import BatchCheck, CutBatch, collate
+from shardwise._io.loader.sampling import (
+    BatchMaker,
+    IndexedBatches,
+    StepSampler,
+    StreamedBatches,
+    UserSampler,
+    start_worker,
+)
 from shardwise._layout.sizes import ceil_div
 from shardwise._runtime.replicas import Replica, seed_from
 from shardwise._runtime.start import mesh_for
@@ -25,14 +30,14 @@ from shardwise._tensor.placements import Dim
 _SET_HERE = "generator", "in_order"
 
 
-class _Place(NamedTuple):
-    """A place in the sequence of epochs."""
+class _Progress(NamedTuple):
+    """This is a position in the sequence of epochs."""
 
     epoch: int
     position: int = 0
-    """How many samples of the epoch all replicas together have been given, or how many batches of a batch sampler."""
+    """All replicas together have been given this many samples of the epoch, or batches of a batch sampler."""
     read_with: tuple[int, ...] = ()
-    """For a stream, the samples in a step and the number of workers, on which the order of its samples depends."""
+    """For a stream, this has the samples in a step and the number of workers, on which its order depends."""
 
 
 class DataLoader:
@@ -92,14 +97,14 @@ class DataLoader:
         self._shuffle, self._seed, self._drop_last = shuffle, seed, drop_last
         self._collate = collate_fn or (_unchanged if batch_size is None else collate)
         self._generator = torch.Generator()
-        """With this, torch's loader leaves the global one as it is."""
+        """Torch's loader draws its seeds from this generator, and so leaves the global one as it is."""
         users = sampler if batch_sampler is None else batch_sampler
-        self._sampled = None if users is None else Sampled(users, gives_batches=batch_sampler is not None)
+        self._sampled = None if users is None else UserSampler(users, gives_batches=batch_sampler is not None)
         self._is_stream = isinstance(dataset, IterableDataset)
-        self._next = _Place(0)
-        """Where the next pass starts."""
-        self._reached = _Place(0)
-        """How far the latest pass has come."""
+        self._next = _Progress(0)
+        """The next pass starts here."""
+        self._reached = _Progress(0)
+        """The latest pass has come this far."""
         self._has_loaded = False
 
     @cached_property
@@ -107,9 +112,9 @@ class DataLoader:
         return mesh_for("DataLoader", self._given_mesh)
 
     @cached_property
-    def _batches(self) -> Batches:
+    def _batches(self) -> BatchMaker:
         mesh, replica = mesh_info_of(self._mesh), Replica.of(self._mesh, self._data_mesh)
-        return Batches(
+        return BatchMaker(
             self.dataset,
             self._dim,
             mesh,
@@ -121,22 +126,24 @@ class DataLoader:
             BatchCheck(mesh),
         )
 
-    def _torch_loader(self, dataset: Any, sampler: Steps | None = None) -> Any:
+    def _torch_loader(self, dataset: Any, sampler: StepSampler | None = None) -> Any:
         options = {"pin_memory": self._mesh.device_type == "cuda", "generator": self._generator, **self._options}
         options["worker_init_fn"] = partial(start_worker, options.get("worker_init_fn"))
         return torch.utils.data.DataLoader(dataset, batch_size=None, sampler=sampler, collate_fn=_unchanged, **options)
 
     @cached_property
     def _indexed(self) -> Any:
-        return self._torch_loader(ByStep(self._batches), Steps(self._batches, self._shuffle, self._sampled))
+        return self._torch_loader(
+            IndexedBatches(self._batches), StepSampler(self._batches, self._shuffle, self._sampled)
+        )
 
     @property
     def _items(self) -> Any:
-        """The dataset or the sampler, whichever has the items that a position counts."""
+        """This is the dataset or the sampler, whichever has the items that a position counts."""
         return self.dataset if self._sampled is None else self._sampled.sampler
 
     def _count(self) -> int | None:
-        """The items in an epoch, if that is known. A `BatchSampler` has `__len__` even if its sampler is endless."""
+        """Return the number of items in an epoch, or None. A `BatchSampler` has `__len__` even if it is endless."""
         try:
             return None if self._is_stream else len(self._items)
         except (TypeError, NotImplementedError):
@@ -152,23 +159,23 @@ class DataLoader:
             self.set_epoch(chosen)
         read_with = self._how_stream_is_read() if self._is_stream else ()
         epoch, position, _ = self._reached = self._next
-        self._next = _Place(epoch + 1)
+        self._next = _Progress(epoch + 1)
         for batch in self._cut_batches(epoch, position):
             position += size
-            self._reached = _Place(epoch, position, read_with)
+            self._reached = _Progress(epoch, position, read_with)
             self._batches.check(batch)
             yield batch.joined(mesh, self._mesh.device_type)
         self._reached = self._next
 
     def _cut_batches(self, epoch: int, position: int) -> Iterator[CutBatch]:
-        """This rank's part of each batch. If a worker dies or a sample is bad, the other ranks raise too."""
+        """Yield this rank's part of each batch. If a worker dies or a sample is bad, the other ranks raise too."""
         try:
             self._generator.manual_seed(seed_from(self._seed, epoch))
             self._batches.set_epoch(epoch)
             with torch.device("cpu"):
                 if self._is_stream:
                     skipped = position // self._batches.step_size
-                    batches = islice(self._torch_loader(Stream(self._batches, epoch)), skipped, None)
+                    batches = islice(self._torch_loader(StreamedBatches(self._batches, epoch)), skipped, None)
                 else:
                     self._indexed.sampler.epoch, self._indexed.sampler.start = epoch, position
                     batches = iter(self._indexed)
@@ -178,7 +185,7 @@ class DataLoader:
             raise
 
     def _how_stream_is_read(self) -> tuple[int, int]:
-        """The samples in a step and the number of workers. It refuses to resume a stream that was read otherwise."""
+        """Return the samples in a step and the number of workers. Refuse to resume a stream that had others."""
         size, workers = self._batches.step_size, max(self._options.get("num_workers", 0), 1)
         _, position, before = self._next
         if position and (before != (size, workers) if before else position % size):
@@ -192,15 +199,15 @@ class DataLoader:
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass that of `epoch`. A position that was loaded for this same epoch is kept."""
-        self._go_to(self._next if epoch == self._next.epoch else _Place(epoch))
+        self._go_to(self._next if epoch == self._next.epoch else _Progress(epoch))
 
-    def _go_to(self, place: _Place) -> None:
+    def _go_to(self, place: _Progress) -> None:
         self._next = self._reached = place
         if self._sampled is not None:
             self._sampled.epoch_set_by_user()  # this call is the later one, so it counts
 
     def state_dict(self) -> dict[str, Any]:
-        """The epoch and the position in it. They are equal on all ranks, and hold for any number of ranks."""
+        """Return the epoch and the position in it. They are equal on all ranks, and hold for any number of ranks."""
         epoch, position, read_with = self._reached
         if position and (total := self._count()) is not None:
             left = total - position
@@ -210,21 +217,21 @@ class DataLoader:
         return {"epoch": epoch, "position": (position, *read_with) if read_with else position}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Make the next pass go on from there."""
+        """Make the next pass go on from the epoch and the position in `state`."""
         found = state["position"]
         position, *read_with = map(int, found if isinstance(found, tuple | list) else [found])
-        self._go_to(_Place(int(state["epoch"]), position, tuple(read_with)))
+        self._go_to(_Progress(int(state["epoch"]), position, tuple(read_with)))
         self._has_loaded = True
 
     @property
     def batch_sampler(self) -> Any:
-        """For Lightning, which tells a loader the trainer's epoch by calling `batch_sampler.sampler.set_epoch`."""
+        """Lightning tells a loader the trainer's epoch by calling `batch_sampler.sampler.set_epoch` on this."""
         return SimpleNamespace(sampler=SimpleNamespace(set_epoch=self._catch_up))
 
     def _catch_up(self, epoch: int) -> None:
         """Bring a loader that was made in a later epoch to that epoch. One that is ahead, or has a state, stays."""
         if epoch > self._next.epoch and not self._has_loaded:
-            self._go_to(_Place(epoch))
+            self._go_to(_Progress(epoch))
 
     def _step_back(self, steps: int) -> None:
         """Go back from a loaded state by the batches that a trainer had fetched, but had not trained on."""
@@ -232,14 +239,14 @@ class DataLoader:
         for _ in range(steps):
             epoch, position, read_with = self._next
             if position:
-                self._go_to(_Place(epoch, max(position - (read_with[0] if read_with else size), 0), read_with))
+                self._go_to(_Progress(epoch, max(position - (read_with[0] if read_with else size), 0), read_with))
             elif epoch and self._count() is not None:
-                self._go_to(_Place(epoch - 1, (len(self) - 1) * size))
+                self._go_to(_Progress(epoch - 1, (len(self) - 1) * size))
 
     def _end_epoch(self) -> None:
         """Leave out the rest of a loaded epoch, which the trainer had ended early."""
         if self._next.position:
-            self._go_to(_Place(self._next.epoch + 1))
+            self._go_to(_Progress(self._next.epoch + 1))
 
 
 def _unchanged(batch: Any) -> Any:

@@ -1,4 +1,4 @@
-"""From a path or a dataset, and the names of variables, to arrays. Libraries are imported when a file needs them."""
+"""This module opens the arrays that a `Lazy` names, and refuses those that are truncated or incomplete."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -8,27 +8,24 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardwise._io.files.arrays import (
-    arrays_behind,
+from shardwise._io.files.cf_values import Coding, coding_of, decodes_itself, text_of
+from shardwise._io.files.crash_safety import Marks, backup_path, finish_journal, has_journal
+from shardwise._io.files.formats.netcdf import check_length, is_classic
+from shardwise._io.files.formats.npy import NpyFile
+from shardwise._io.files.libraries import (
     attributes_of,
-    coding_of,
-    decodes_itself,
     dim_names_of,
     file_of,
     identity_of,
+    is_from,
+    library,
     origin_of,
+    underlying_arrays,
 )
-from shardwise._io.files.classic import check_length, is_classic
-from shardwise._io.files.coding import Coding, text_of
-from shardwise._io.files.drafts import set_aside
-from shardwise._io.files.journal import finish_journal, has_journal
-from shardwise._io.files.libraries import is_from, library
-from shardwise._io.files.marks import Marks
-from shardwise._io.files.npy import NpyFile
 from shardwise._io.files.regions import Region, as_builtins, indices_by_dim
 
 SUFFIXES = {".nc": "netcdf", ".nc4": "netcdf", ".h5": "hdf5", ".hdf5": "hdf5", ".zarr": "zarr"}
-"""The formats are named as the extras that install their libraries."""
+"""This has the format for each suffix. The formats are named as the extras that install their libraries."""
 
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
@@ -72,29 +69,31 @@ class Lazy:
         return f"Lazy({source}, dtype={self._dtype}, region={as_builtins(self._region)!r}, variable={variable!r})"
 
 
-class Opened(NamedTuple):
+class OpenedArray(NamedTuple):
+    """This is an open array, with the region of it that is to be read."""
+
     array: Any
     transposed: bool
-    """Whether `array` has the dims in reverse, as that of a .npy file in Fortran order does."""
+    """If this is true, `array` has the dims in reverse, as that of a .npy file in Fortran order does."""
     region: Region
     names: tuple[str, ...]
-    """Of the dims that the region keeps, if they have names."""
+    """These are the names of the dims that the region keeps, if they have any."""
     origin: str | None
-    """As `origin_of` gives it, with the region."""
+    """This is the result of `origin_of`, followed by the region."""
     coding: Coding | None
-    """What turns the stored numbers into values. None if slices of `array` are values already."""
+    """This turns the stored numbers into values. It is None if slices of `array` are values already."""
 
 
-def open_all(lazy: Lazy, files: ExitStack) -> tuple[list[Opened], bool]:
-    """The arrays, and whether they are variables to stack. Files stay open until `files` closes."""
+def open_all(lazy: Lazy, files: ExitStack) -> tuple[list[OpenedArray], bool]:
+    """Return the arrays of a `Lazy`, and whether they are variables to stack. They stay open until `files` closes."""
     source, variable, transposed, origin = lazy._source, lazy._variable, False, None
     if hasattr(source, "placements"):
         raise TypeError("it is split already. Use shardwise.shard, or redistribute it")
     if isinstance(source, str | os.PathLike):
         path = Path(source)
         origin = f"{path.resolve()} {variable}"
-        if not path.exists() and set_aside(path.resolve()).exists():  # a save was killed between its two renames
-            path = set_aside(path.resolve())
+        if not path.exists() and backup_path(path.resolve()).exists():  # a save was killed between its two renames
+            path = backup_path(path.resolve())
         kind = format_in(path)
         source, transposed = NpyFile.open(path) if kind == "npy" else (open_dataset(path, kind, files), False)
     stacked = variable is not None and not isinstance(variable, str)
@@ -111,16 +110,18 @@ def open_all(lazy: Lazy, files: ExitStack) -> tuple[list[Opened], bool]:
         where = origin or origin_of(array)
         if origin is None:
             _check_opened(array, region)
-        if marks := Marks.of(array, transposed):
+        if marks := array.marks(transposed) if isinstance(array, NpyFile) else Marks.of(array):
             marks.check(region)
-        found.append(Opened(array, transposed, region, kept, where and f"{where} {region.picks}", _coding_for(array)))
+        found.append(
+            OpenedArray(array, transposed, region, kept, where and f"{where} {region.picks}", _coding_for(array))
+        )
     if len({len(part.names) for part in found}) > 1:
         _check_positions(lazy._region, dims)
     return found, stacked
 
 
 def _region_in(region: Any, names: Sequence[str], dims: Sequence[Sequence[str]]) -> Any:
-    """The region without the dims that only other variables of the list have. An array without names gets all."""
+    """Return the region without the dims that only other variables have. An array without dim names gets all of it."""
     if not isinstance(region, Mapping) or not names:
         return region
     others = {name for theirs in dims for name in theirs} - set(names)
@@ -128,7 +129,7 @@ def _region_in(region: Any, names: Sequence[str], dims: Sequence[Sequence[str]])
 
 
 def _check_positions(region: Any, dims: Sequence[Sequence[str]]) -> None:
-    """A position in the region must stand for the same dim in all the variables, which have these `dims`."""
+    """Raise unless each position in the region stands for the same dim in all variables, which have these `dims`."""
     by_position = {k: v for k, v in region.items() if not isinstance(k, str)} if isinstance(region, Mapping) else region
     indexed = set()
     for names in filter(None, dims):
@@ -149,7 +150,7 @@ def _coding_for(array: Any) -> Coding | None:
 
 def _check_opened(array: Any, region: Region) -> None:
     """Raise if the file of an array that the user has opened is not whole."""
-    for stored in arrays_behind(array, region):
+    for stored in underlying_arrays(array, region):
         whole = Region.of(None, stored.shape)  # which part of it is read is not known
         _check_opened(stored, whole)
         if marks := Marks.of(stored):
@@ -165,7 +166,7 @@ def _check_opened(array: Any, region: Region) -> None:
 
 
 def format_in(path: Path) -> str:
-    """By its contents, since earlier versions of `save` wrote .npy under any name."""
+    """Return the format of an existing file by its contents, since earlier releases saved .npy under any name."""
     if path.is_dir():
         return "zarr"
     with path.open("rb") as file:
@@ -194,7 +195,7 @@ def open_dataset(path: Path, kind: str, files: ExitStack) -> Any:
 
 
 def _variable_of(source: Any, name: str | None) -> Any:
-    """A name may be that of a group, or a path through groups such as "air/t"."""
+    """Return a dataset's array of this name, or its only one. A name may be a group's, or a path such as "air/t"."""
     if not _is_dataset(source):
         if name is not None:
             raise TypeError(f"it is a single array, so it has no variable {name!r}")
@@ -217,7 +218,7 @@ def _is_dataset(source: Any) -> bool:
 
 
 def variables_in(source: Any) -> list[str]:
-    """The names of a dataset's arrays, also within groups, other than coordinates and their bounds."""
+    """Return the names of a dataset's arrays, also within groups, other than coordinates and their bounds."""
     if is_from("xarray", source):
         below = getattr(source, "children", {}) if type(source).__name__ == "DataTree" else {}
         return [*source.data_vars, *(f"{name}/{inner}" for name in below for inner in variables_in(below[name]))]

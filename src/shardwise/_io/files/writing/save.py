@@ -1,4 +1,4 @@
-"""Writing a split tensor as one array."""
+"""This module has `save`, and its routes into an open array and into a new .npy file."""
 
 import os
 import weakref
@@ -10,18 +10,22 @@ import numpy as np
 from torch import Tensor
 
 from shardwise._errors import ShardError
-from shardwise._io.files.arrays import name_of
-from shardwise._io.files.blocks import write_pieces
-from shardwise._io.files.datasets import Options, save_variables
-from shardwise._io.files.drafts import check_replaceable, draft_beside, look_again, publish, remove
-from shardwise._io.files.filling import check_values, fill_at_once, fill_through
-from shardwise._io.files.marks import Marks
-from shardwise._io.files.npy import NpyFile, header_for
-from shardwise._io.files.opening import SUFFIXES
-from shardwise._io.files.pieces import Pieces, mesh_info_for
+from shardwise._io.files.crash_safety import Marks, check_replaceable, draft_beside, publish, refresh_nfs_cache, remove
+from shardwise._io.files.errors import on_all_ranks
+from shardwise._io.files.formats.npy import NpyFile, header_for
+from shardwise._io.files.libraries import name_of
+from shardwise._io.files.reading.opening import SUFFIXES
 from shardwise._io.files.regions import as_builtins
-from shardwise._io.files.slabs import together
-from shardwise._io.files.targets import Held, Writers, private_memory, try_netcdf4
+from shardwise._io.files.writing.datasets import SaveOptions, save_variables
+from shardwise._io.files.writing.operands import (
+    PassedTarget,
+    PiecesToSave,
+    Writers,
+    check_netcdf4_writable,
+    mesh_info_for,
+    private_memory,
+)
+from shardwise._io.files.writing.values import check_values, write_in_parallel, write_npy, write_via_one_rank
 
 
 def save(
@@ -58,8 +62,8 @@ def save(
         compression: The level of gzip for a new variable, from 1 to 9.
     """
     failure = f"save cannot write {'the array' if target is None else name_of(target)}"
-    pieces = Pieces(x, mesh_info_for(x, target), failure)
-    options = Options(variable, dims, coords, attrs, global_attrs, compression)
+    pieces = PiecesToSave(x, mesh_info_for(x, target), failure)
+    options = SaveOptions(variable, dims, coords, attrs, global_attrs, compression)
     holders = _holders(target, pieces, region, options, failure)
     if not isinstance(target, str | os.PathLike):
         _to_array(pieces, target, holders, failure)
@@ -67,14 +71,14 @@ def save(
         memory = private_memory(target)
         alive = None if memory is None else weakref.ref(memory)
         del memory, target
-        together(pieces.mesh, failure, lambda: _check_alive(alive))
+        on_all_ranks(pieces.mesh, failure, lambda: _check_alive(alive))
     elif Path(target).suffix.lower() in SUFFIXES:
         save_variables(x, pieces, Path(target), options, region, failure)
     elif region is None:
         _to_npy(pieces, Path(target).resolve(), failure)
     else:
         maps: list[Any] = []
-        together(pieces.mesh, failure, lambda: maps.append(np.load(target, mmap_mode="r+")))
+        on_all_ranks(pieces.mesh, failure, lambda: maps.append(np.load(target, mmap_mode="r+")))
         _to_array(pieces, maps[0], _holders(maps[0], pieces, region, options, failure), failure)
 
 
@@ -86,19 +90,25 @@ def _check_alive(memory: weakref.ref[Any] | None) -> None:
         )
 
 
-def _holders(target: Any, pieces: Pieces, region: Any, options: Options, failure: str) -> dict[int, Held]:
-    """What the ranks that have not passed None have passed, by their position in the mesh."""
+def _holders(
+    target: Any, pieces: PiecesToSave, region: Any, options: SaveOptions, failure: str
+) -> dict[int, PassedTarget]:
+    """Check that the ranks' targets fit together, and return those that are not None by position in the mesh."""
 
-    def described() -> tuple[Held, str]:
-        held = Held.of(target, pieces.shape, pieces.dtype, region)
+    def described() -> tuple[PassedTarget, str]:
+        held = PassedTarget.of(target, pieces.shape, pieces.dtype, region)
         _check_options(held.path, options)
         names = options.names() if options.variable is not None else None
         return held, f"variable={names} and region={as_builtins(region)!r}" if held.path else ""
 
-    found = together(pieces.mesh, failure, described)
-    holders = {position: held for position, (held, _) in enumerate(found) if held != Held()}
+    found = on_all_ranks(pieces.mesh, failure, described)
+    holders = {position: held for position, (held, _) in enumerate(found) if held != PassedTarget()}
     first = next(iter(holders.values()), None)
-    if first is None or any(held[:2] != first[:2] for held in holders.values()) or 1 < len(holders) < len(found):
+    if (
+        first is None
+        or any((held.path, held.target) != (first.path, first.target) for held in holders.values())
+        or 1 < len(holders) < len(found)
+    ):
         raise ShardError(f"{failure}: pass the same path or array on all ranks, or an array on one and None elsewhere.")
     if first.path and len(holders) < len(found):
         raise ShardError(f"save cannot write {first.path}: every rank needs the path, to write its own part.")
@@ -112,7 +122,7 @@ def _holders(target: Any, pieces: Pieces, region: Any, options: Options, failure
     return holders
 
 
-def _check_options(path: str, options: Options) -> None:
+def _check_options(path: str, options: SaveOptions) -> None:
     given = [name for name, value in options._asdict().items() if value is not None]
     if given and not path:
         raise ValueError(f"{given[0]}= goes with a path. Pass that, or only the variable's own array")
@@ -122,8 +132,11 @@ def _check_options(path: str, options: Options) -> None:
         raise ValueError(f"compression is {options.compression!r}. Give a level of gzip, from 1 to 9")
 
 
-def _to_array(pieces: Pieces, array: Any, holders: dict[int, Held], failure: str) -> None:
-    """Ranks that share the array write it together. If each has an array of its own, each gets the whole tensor."""
+def _to_array(pieces: PiecesToSave, array: Any, holders: dict[int, PassedTarget], failure: str) -> None:
+    """Write into an open array. Ranks that share it write it together, and a rank with its own gets all values.
+
+    The ranks share the array if all of them see the mark that the first has put on it.
+    """
     mesh, (leader, first) = pieces.mesh, next(iter(holders.items()))
     target, marks = first.target, None
     assert target is not None
@@ -133,7 +146,7 @@ def _to_array(pieces: Pieces, array: Any, holders: dict[int, Held], failure: str
         marks = None if array is None else Marks.of(array)
         if pieces.coordinate in pieces.boxes:
             check_values(pieces.local, target.coding, pieces.dtype)
-        try_netcdf4(array, target.box)
+        check_netcdf4_writable(array, target.box)
 
     def mark(writer: int) -> tuple[str, str] | None:
         return (marks.array, marks.add(target.box)) if marks and pieces.coordinate == writer else None
@@ -145,24 +158,24 @@ def _to_array(pieces: Pieces, array: Any, holders: dict[int, Held], failure: str
         if marks and pieces.coordinate == writer:
             marks.clear(target.box)
 
-    together(mesh, failure, check)
+    on_all_ranks(mesh, failure, check)
     for writer in holders:
-        added = together(mesh, failure, lambda: mark(writer))[writer]  # noqa: B023
-        is_shared = writer == leader and all(together(mesh, failure, sees_mark))
+        added = on_all_ranks(mesh, failure, lambda: mark(writer))[writer]  # noqa: B023
+        is_shared = writer == leader and all(on_all_ranks(mesh, failure, sees_mark))
         is_near = len({held.host for held in holders.values()}) == 1
         if is_shared and (target.writers is Writers.BY_CHUNK or (target.writers is Writers.ON_ONE_MACHINE and is_near)):
-            fill_at_once(pieces, array, target, failure)
+            write_in_parallel(pieces, array, target, failure)
         else:
-            fill_through(writer, pieces, array, target, failure)
-        together(mesh, failure, lambda: clear(writer))  # noqa: B023
+            write_via_one_rank(writer, pieces, array, target, failure)
+        on_all_ranks(mesh, failure, lambda: clear(writer))  # noqa: B023
         if is_shared:
             break
 
 
-def _to_npy(pieces: Pieces, path: Path, failure: str) -> None:
-    """The parts go to a draft beside the file. It gets its header, and then the file's name, once all are on disk."""
+def _to_npy(pieces: PiecesToSave, path: Path, failure: str) -> None:
+    """Write a .npy file as a draft, which gets its header, and then the file's name, once all values are on disk."""
     header, leads = header_for(pieces.shape, pieces.dtype), pieces.coordinate == 0
-    name = together(pieces.mesh, failure, lambda: draft_beside(path).name)[0]
+    name = on_all_ranks(pieces.mesh, failure, lambda: draft_beside(path).name)[0]
     draft = NpyFile(path.with_name(name), pieces.shape, pieces.dtype, len(header))
 
     def create() -> None:
@@ -184,10 +197,10 @@ def _to_npy(pieces: Pieces, path: Path, failure: str) -> None:
             Marks.beside(path).clear_file()
 
     try:
-        together(pieces.mesh, failure, create)
-        together(pieces.mesh, failure, find)
-        write_pieces(draft, pieces, failure)
-        together(pieces.mesh, failure, finish)
+        on_all_ranks(pieces.mesh, failure, create)
+        on_all_ranks(pieces.mesh, failure, find)
+        write_npy(draft, pieces, failure)
+        on_all_ranks(pieces.mesh, failure, finish)
     finally:
         remove(draft.path)
-    look_again(path.parent)
+    refresh_nfs_cache(path.parent)

@@ -1,4 +1,4 @@
-"""NetCDF, HDF5 and Zarr behind one interface, for creating and extending variables that have named dims.
+"""`DatasetFile` puts NetCDF, HDF5 and Zarr behind one interface, for creating and extending variables.
 
 Each format has its own way to survive a save that is cut short. HDF5 and NetCDF-4 change in one `Transaction`. Zarr
 replaces each of its small files in one step, and classic NetCDF has a fixed place for each value, so in those two only
@@ -12,44 +12,46 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardwise._io.files.arrays import attributes_of, dim_names_of, unit_of
-from shardwise._io.files.coding import Coding
-from shardwise._io.files.journal import Transaction
-from shardwise._io.files.libraries import library
-from shardwise._io.files.marks import Marks
+from shardwise._io.files.cf_values import Coding
+from shardwise._io.files.crash_safety import Marks, Transaction
+from shardwise._io.files.libraries import attributes_of, chunks_of, dim_names_of, library
 
 Attributes = Mapping[str, Any]
 
 
-class Stored(NamedTuple):
-    """A variable, as the file has it or will have it."""
+class StoredVariable(NamedTuple):
+    """This describes a variable as the file has it, or will have it."""
 
     dims: tuple[str, ...]
-    """Empty if they have no names."""
+    """These are the names of the dims, or an empty tuple if they have none."""
     shape: tuple[int, ...]
     coding: Coding
     attributes: Attributes
     chunks: tuple[int, ...] | None
 
 
-class Growth(NamedTuple):
-    """The dims that a save needs."""
+class DimChanges(NamedTuple):
+    """This describes the dims that a save needs in the file."""
 
     sizes: Mapping[str, int]
     growing: Collection[str]
-    """The dims that may grow, now and later."""
+    """These dims may grow, now and later."""
     before: Mapping[str, int]
-    """Their sizes so far."""
+    """These are the dims' sizes before the save."""
     written: Mapping[str, tuple[str, ...]]
-    """The dims of the coordinates and then of the variables that are written, by name."""
+    """This has the dims of the coordinates, and then of the variables, that are written, by their names."""
 
 
-class File:
-    """One group of a file that is open for writing. `files` closes it, and drops what has not been committed."""
+class DatasetFile:
+    """This is one group of a file that is open for writing.
+
+    A save calls `begin`, `make_dims`, `create` and `set_attributes`, writes the values, and calls `commit`. The stack
+    `files` closes the file, and drops what has not been committed.
+    """
 
     is_netcdf = False
     is_atomic = False
-    """Whether nothing shows before `commit`, so that no marks are needed."""
+    """If this is true, readers see no change before `commit`, so no marks are needed."""
     has_int64 = True
 
     def __init__(self, path: Path, group: str, files: ExitStack) -> None:
@@ -58,28 +60,28 @@ class File:
         self.group: Any
 
     def array(self, name: str) -> Any:
-        """None if there is none."""
+        """Return the library's array of this name, or None if there is none."""
         found = self.group.get(name)
         if found is not None and not hasattr(found, "shape"):
             raise ValueError(f"{name!r} is the name of a group in it")
         return found
 
-    def stored(self, name: str) -> Stored | None:
+    def stored(self, name: str) -> StoredVariable | None:
         if (array := self.array(name)) is None:
             return None
         attributes = dict(attributes_of(array))
         coding = Coding.of(array.dtype, attributes, netcdf=self.is_netcdf)
-        return Stored(dim_names_of(array), tuple(array.shape), coding, attributes, unit_of(array))
+        return StoredVariable(dim_names_of(array), tuple(array.shape), coding, attributes, chunks_of(array))
 
     def marks(self, name: str) -> Marks:
         return Marks.beside(self.path, f"{self.group_name}/{name}".lstrip("/"))
 
     def storable(self, dtype: np.dtype[Any]) -> tuple[np.dtype[Any], Attributes]:
-        """The dtype in which the format stores this one, and the attributes that go with it by default."""
+        """Return the dtype in which the format stores `dtype`, and the attributes that go with it by default."""
         return dtype, {}
 
     def converted(self, attributes: Attributes) -> dict[str, Any]:
-        """Attributes as the format's library takes them."""
+        """Convert attributes to the types that the format's library takes."""
         found = {name: np.asarray(value) for name, value in attributes.items()}
         if other := [name for name, value in found.items() if value.dtype.kind not in "biufSU"]:
             raise TypeError(f"the attribute {other[0]!r} is {attributes[other[0]]!r}. Give text or numbers")
@@ -89,31 +91,34 @@ class File:
         return self.root.attrs
 
     def set_attributes(self, name: str | None, attributes: Attributes) -> None:
-        """Those of a variable, or of the file."""
+        """Set attributes of the variable `name`, or with None of the file."""
         (self.root if name is None else self.array(name)).attrs.update(attributes)
 
     def sizes(self) -> dict[str, int]:
-        """Of the dims that the group has."""
+        """Return the size of each dim that the group has."""
         raise NotImplementedError
 
-    def begin(self, growth: Growth, new: Collection[Stored], changes_attributes: bool) -> None:
-        """Called before the first change."""
+    def begin(self, growth: DimChanges, new: Collection[StoredVariable], changes_attributes: bool) -> None:
+        """Prepare for the first change, given all that the save will change."""
 
-    def make_dims(self, growth: Growth) -> None:
+    def make_dims(self, growth: DimChanges) -> None:
+        """Create the dims that are missing, and extend those that grow."""
         raise NotImplementedError
 
-    def create(self, name: str, wanted: Stored, growing: Collection[str], compression: int) -> None:
+    def create(self, name: str, wanted: StoredVariable, growing: Collection[str], compression: int) -> None:
+        """Create a variable, with no values yet."""
         raise NotImplementedError
 
     def check(self) -> None:
         """Raise the error of a write that the library has not been told of."""
 
     def commit(self) -> None:
+        """Finish the save, once all values have been written."""
         raise NotImplementedError
 
 
-def fill_of(wanted: Stored) -> Any:
-    """What a part that is not yet written reads as."""
+def fill_of(wanted: StoredVariable) -> Any:
+    """Return the number that a part of the variable reads as until it has been written."""
     return wanted.attributes.get("_FillValue", np.nan if wanted.coding.dtype.kind == "f" else None)
 
 
@@ -121,7 +126,9 @@ def other_than_fill(attributes: Attributes) -> dict[str, Any]:
     return {name: value for name, value in attributes.items() if name != "_FillValue"}
 
 
-class InTransaction(File):
+class JournaledFile(DatasetFile):
+    """This is an HDF5 or NetCDF-4 file, which its library writes through a `Transaction`."""
+
     is_atomic = True
 
     def start(self) -> str:
@@ -139,7 +146,8 @@ class InTransaction(File):
         self.transaction.commit()
 
 
-def hdf5_options(wanted: Stored, compression: int) -> dict[str, Any]:
+def hdf5_options(wanted: StoredVariable, compression: int) -> dict[str, Any]:
+    """Return the keyword arguments with which h5py or h5netcdf creates this variable."""
     is_chunked = bool(wanted.shape) and all(wanted.shape)
     filters = {"compression": "gzip", "compression_opts": compression, "shuffle": True}
     return {

@@ -1,4 +1,4 @@
-"""`load`. A rank sees only its own slices, if any, so the ranks settle the dtype after reading."""
+"""This module has `load`. A rank sees only its own slices, if any, so the ranks agree on the dtype after reading."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,10 +11,10 @@ from shardwise._collectives.agreement import Fingerprint
 from shardwise._comm.diagnosis import SAME_DATA
 from shardwise._comm.groups import mesh_info_of
 from shardwise._errors import ShardError
-from shardwise._io.files.arrays import name_of
-from shardwise._io.files.opening import Lazy
-from shardwise._io.files.reading import Reader, Report, some_values, with_nan
-from shardwise._io.files.slabs import together
+from shardwise._io.files.errors import on_all_ranks
+from shardwise._io.files.libraries import name_of
+from shardwise._io.files.reading.opening import Lazy
+from shardwise._io.files.reading.reader import PieceReader, ReadReport, sample_values, with_nan
 from shardwise._layout import MeshInfo
 from shardwise._runtime.start import mesh_for
 from shardwise._tensor.core import from_piece
@@ -49,8 +49,8 @@ def load(
     """
     device_mesh = mesh_for("load", device_mesh)
     mesh, failure = mesh_info_of(device_mesh), f"load cannot read {name_of(source)}"
-    lazy, reader = Lazy(source, region=region, variable=variable), Reader(dtype, device_mesh.device_type)
-    reports = together(
+    lazy, reader = Lazy(source, region=region, variable=variable), PieceReader(dtype, device_mesh.device_type)
+    reports = on_all_ranks(
         mesh,
         failure,
         lambda: reader.read(lazy, lambda shape, names: layout_along(shape, by_position(dim, names), mesh, sizes)),
@@ -64,24 +64,29 @@ def load(
             )
     agreed = _agreed_dtype(reports, failure)
     if agreed != first.dtype:
-        together(mesh, failure, lambda: reader.hold_as(agreed))
+        on_all_ranks(mesh, failure, lambda: reader.cast_to(agreed))
     if first.splits and 0 not in first.shape:
         _compare_samples(lazy, reports, mesh, failure)
     return from_piece(reader.local, first.shape, reader.layout)
 
 
-def _compare_samples(lazy: Lazy, reports: list[Report], mesh: MeshInfo, failure: str) -> None:
-    """Values are read only if the names do not settle it. Other names may be those of each machine's own copy."""
+def _compare_samples(lazy: Lazy, reports: list[ReadReport], mesh: MeshInfo, failure: str) -> None:
+    """Raise if the ranks have been given different data.
+
+    A few values are compared unless all ranks' sources have the same name. Different names are no error, since each
+    machine may have its own copy.
+    """
     origins = reports[0].origins
     if len(reports) == 1 or (all(origins) and all(report.origins == origins for report in reports)):
         return
-    first, *others = together(mesh, failure, lambda: Fingerprint.of(some_values(lazy)))
+    first, *others = on_all_ranks(mesh, failure, lambda: Fingerprint.of(sample_values(lazy)))
     for rank, other in zip(mesh.ranks[1:], others, strict=True):
         if not first.has_values_of(other):
             raise ShardError(f"{failure}: ranks {mesh.ranks[0]} and {rank} got different data. {SAME_DATA}")
 
 
-def _agreed_dtype(reports: list[Report], failure: str) -> torch.dtype:
+def _agreed_dtype(reports: list[ReadReport], failure: str) -> torch.dtype:
+    """Return the dtype of the result, from the dtypes and the missing elements that all ranks have seen."""
     seen = set().union(*(report.seen for report in reports))
     if len(seen) > 1:
         raise ShardError(

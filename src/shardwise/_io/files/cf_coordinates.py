@@ -1,38 +1,49 @@
-"""The labels along a variable's dims, encoded as the CF conventions have them, and checked against a file's own."""
+"""This module encodes coordinates by the CF conventions, and checks them against those that a file has already.
+
+A coordinate holds the labels along a variable's dims, such as latitudes or dates. Dates and durations are stored as
+numbers with a unit such as "seconds since 1970-01-01"; xarray, with cftime, does all arithmetic on calendars.
+
+Throughout, `steps` has the dims that the region indexes with an int, each with that index. Those dims may grow.
+"""
 
 import math
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardwise._io.files.arrays import undecoded
-from shardwise._io.files.coding import Coding, text_of
-from shardwise._io.files.formats import File, Stored
-from shardwise._io.files.libraries import library
-from shardwise._io.files.times import as_times, encode_times, units_for
+from shardwise._io.files.cf_values import Coding, text_of
+from shardwise._io.files.formats.base import DatasetFile, StoredVariable
+from shardwise._io.files.libraries import from_xarray, library, undecoded
+from shardwise._io.files.regions import extent_of
 from shardwise._layout.held import Slices
 
 STEPS_IN_CHUNK = 1024
+"""The coordinate of a growing dim is stored in chunks of this many steps."""
+
+_TIME_UNITS = {"seconds": "s", "milliseconds": "ms", "microseconds": "us", "nanoseconds": "ns"}
+_REAL_CALENDARS = "standard", "gregorian", "proleptic_gregorian"
+_EPOCH = "since 1970-01-01"
 
 
 class Labels(NamedTuple):
-    """Stored numbers or strings that go into a box of a coordinate."""
+    """These stored numbers or strings go into a box of a coordinate."""
 
     box: Slices
     numbers: np.ndarray
 
 
 class Coordinate(NamedTuple):
-    """A coordinate as the user has given it."""
+    """This is a coordinate as the user has given it, before it is encoded."""
 
     dims: tuple[str, ...]
     values: np.ndarray
-    """Without dims if the coordinate is a scalar, or if they are one step's."""
+    """The values have no dims if the coordinate is a scalar, or if they are those of a single step."""
     attributes: dict[str, Any]
 
-    def new_in(self, file: File, sizes: dict[str, int], steps: dict[str, int]) -> Stored:
-        """The variable to create for it."""
+    def new_in(self, file: DatasetFile, sizes: dict[str, int], steps: dict[str, int]) -> StoredVariable:
+        """Describe the variable to create for this coordinate in a file that lacks it."""
         shape, grows = tuple(sizes[dim] for dim in self.dims), any(dim in steps for dim in self.dims)
         dtype, attributes = self.values.dtype, dict(self.attributes)
         if _is_time(self.values):
@@ -46,12 +57,12 @@ class Coordinate(NamedTuple):
             STEPS_IN_CHUNK if self.dims == (dim,) and grows else 1 if dim in steps else max(sizes[dim], 1)
             for dim in self.dims
         )
-        return Stored(self.dims, shape, Coding.of(dtype, attributes, netcdf=file.is_netcdf), attributes, chunks)
+        return StoredVariable(self.dims, shape, Coding.of(dtype, attributes, netcdf=file.is_netcdf), attributes, chunks)
 
     def labels(
-        self, name: str, file: File, stored: Stored, sizes: dict[str, int], steps: dict[str, int]
+        self, name: str, file: DatasetFile, stored: StoredVariable, sizes: dict[str, int], steps: dict[str, int]
     ) -> Labels | None:
-        """What to write, or None if the file has it already. Raises if stored data would get other labels."""
+        """Return what to write, or None if the file has it already. Raise if stored data would get other labels."""
         box = tuple(slice(0, sizes[dim]) for dim in self.dims)
         if self.values.ndim < len(self.dims):
             box = (slice(steps[self.dims[0]], steps[self.dims[0]] + 1),)
@@ -63,11 +74,11 @@ class Coordinate(NamedTuple):
             numbers, is_exact = self._encoded(stored)
         except (TypeError, ValueError) as error:
             raise ValueError(f"its coordinate {name!r} cannot take {self.values}: {error}") from error
-        numbers, is_exact = (found.reshape([rows.stop - rows.start for rows in box]) for found in (numbers, is_exact))
+        numbers, is_exact = (found.reshape(extent_of(box)) for found in (numbers, is_exact))
 
         is_known, length = np.zeros(numbers.shape, bool), 0
         if (array := file.array(name)) is not None:
-            before, is_set = _read(array, stored, file.marks(name).boxes(), box)
+            before, is_set = _read_labels(array, stored, file.marks(name).boxes(), box)
             if file.is_netcdf and before.dtype.kind in "iu":  # the NetCDF library fills steps that are not yet written
                 is_set &= before != library("netCDF4", "netcdf").default_fillvals[before.dtype.str[1:]]
             overlap: Any = (*map(slice, before.shape), ...)
@@ -89,8 +100,8 @@ class Coordinate(NamedTuple):
             box = (slice(length, box[0].stop),)
         return Labels(box, numbers)
 
-    def _encoded(self, stored: Stored) -> tuple[np.ndarray, np.ndarray]:
-        """The values as a vector of stored numbers, and whether each stands for its value exactly."""
+    def _encoded(self, stored: StoredVariable) -> tuple[np.ndarray, np.ndarray]:
+        """Return the values as a vector of stored numbers, and whether each stands for its value exactly."""
         values, coding = self.values.ravel(), stored.coding
         is_exact, units = np.ones(values.shape, bool), text_of(stored.attributes.get("units", ""))
         if (values.dtype.kind == "U") != (coding.dtype.kind in "OSTU"):
@@ -114,7 +125,7 @@ class Coordinate(NamedTuple):
         return numbers, is_exact
 
     def _is_equal(self, before: np.ndarray, now: np.ndarray) -> np.ndarray:
-        """Two writers may round a time in floats differently."""
+        """Compare stored labels with new ones. Two writers may round a time in floats differently."""
         if _is_time(self.values) and now.dtype == np.float64:
             return abs(before - now) <= np.spacing(abs(now))
         return before == (_texts(now) if now.dtype.kind in "OS" else now)
@@ -131,8 +142,10 @@ def _is_time(values: np.ndarray) -> bool:
     return values.dtype.kind in "MmO"
 
 
-def _read(array: Any, stored: Stored, unfinished: list[Slices], box: Slices) -> tuple[np.ndarray, np.ndarray]:
-    """The stored numbers in as much of the box as the array has, and which of them are not missing."""
+def _read_labels(
+    array: Any, stored: StoredVariable, unfinished: list[Slices], box: Slices
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the stored numbers in as much of the box as the array has, and a mask of those that have been set."""
     box = tuple(slice(min(rows.start, n), min(rows.stop, n)) for rows, n in zip(box, stored.shape, strict=True))
     numbers = np.asarray(undecoded(array)[box or ...])
     is_set = np.ones(numbers.shape, bool)
@@ -151,9 +164,12 @@ def _texts(values: np.ndarray) -> np.ndarray:
 
 
 def coordinates_in(
-    coords: Mapping[str, Any], file: File, dims: tuple[str, ...], steps: dict[str, int]
+    coords: Mapping[str, Any], file: DatasetFile, dims: tuple[str, ...], steps: dict[str, int]
 ) -> dict[str, Coordinate]:
-    """A dataset's `coords` may be passed whole, so those of its own that lie along other dims are left out."""
+    """Convert the user's `coords` to the coordinates of a variable that has these dims.
+
+    A dataset's `coords` may be passed whole, so those of its own that lie along other dims are left out.
+    """
     found = {}
     for name, given in coords.items():
         along, values, attributes = _parts_of(name, given, dims)
@@ -170,7 +186,7 @@ def coordinates_in(
 
 
 def _parts_of(name: str, given: Any, dims: tuple[str, ...]) -> tuple[tuple[str, ...], np.ndarray, dict[str, Any]]:
-    """The dims, values and attributes of an array, an array of xarray, or a tuple of the three as xarray takes it."""
+    """Return the dims, values and attributes of an array, an array of xarray, or a tuple of those three."""
     along, attributes = tuple(getattr(given, "dims", ())), dict(getattr(given, "attrs", {}))
     if isinstance(given, tuple) and len(given) in (2, 3) and isinstance(given[0], str | tuple):
         named = (given[0],) if isinstance(given[0], str) else given[0]
@@ -183,3 +199,82 @@ def _parts_of(name: str, given: Any, dims: tuple[str, ...]) -> tuple[tuple[str, 
         values = _texts(values).astype(str)
     values = values.astype(values.dtype.newbyteorder("="))
     return along or ((name,) if values.ndim or name in dims else ()), values, attributes
+
+
+def as_times(values: np.ndarray) -> np.ndarray | None:
+    """Return the values as datetime64, timedelta64 or cftime's objects, or None if they are not times."""
+    if values.dtype.kind in "Mm":
+        unit, _ = np.datetime_data(values.dtype)
+        return values.astype(f"{values.dtype.kind}8[{'ns' if unit in ('ns', 'ps', 'fs', 'as') else 'us'}]")
+    first = values.flat[0] if values.dtype == object and values.size else None
+    if hasattr(first, "calendar"):
+        return values
+    if not hasattr(first, "days") and not hasattr(first, "year"):
+        return None
+    kind = np.timedelta64 if hasattr(first, "days") else np.datetime64
+    found = [time.to_numpy() if hasattr(time, "to_numpy") else kind(time) for time in values.flat]  # pandas has ns
+    return as_times(np.array(found).reshape(values.shape))
+
+
+def units_for(times: np.ndarray, grows: bool, has_int64: bool) -> tuple[np.dtype[Any], dict[str, Any]]:
+    """Choose the dtype and attributes of a new time coordinate. One that grows must hold times not yet known."""
+    if times.dtype == object:  # cftime cannot decode a missing integer
+        return np.dtype(float), {"units": f"seconds {_EPOCH}", "calendar": times.flat[0].calendar}
+    known, kind = times[~np.isnat(times)], times.dtype.kind
+    choices = [*_TIME_UNITS][2 if grows else 0 :]
+    unit = next(name for name in choices if (known.astype(f"{kind}8[{_TIME_UNITS[name]}]") == known).all())
+    unit = unit if has_int64 else "seconds"
+    attributes: dict[str, Any] = {"units": f"{unit} {_EPOCH}", "calendar": "proleptic_gregorian"}
+    if kind == "m":
+        attributes = {"units": unit, "dtype": "timedelta64[ns]"}
+    if not has_int64:
+        return np.dtype(float), attributes
+    if grows or known.size < times.size:
+        attributes["_FillValue"] = np.iinfo(np.int64).min
+    return np.dtype(np.int64), attributes
+
+
+def encode_times(times: np.ndarray, units: str, calendar: str, dtype: np.dtype[Any]) -> tuple[np.ndarray, np.ndarray]:
+    """Encode a vector of times as numbers of `dtype`, and say for each whether it decodes to the same time.
+
+    Floats in days cannot hold most hours exactly. So a whole second may come back a millisecond off, as it would from
+    any writer. A time within a second must come back as it is.
+    """
+    is_duration, calendar = times.dtype.kind == "m", calendar.lower()
+    own = times.flat[0].calendar if times.dtype == object else "proleptic_gregorian"
+    if own in _REAL_CALENDARS and calendar in _REAL_CALENDARS:
+        times = np.array([time.change_calendar(calendar) for time in times]) if times.dtype == object else times
+    elif not is_duration and (times.dtype != object or not _is_same_calendar(own, calendar)):
+        raise ValueError(f"it is in {units!r}, with the calendar {calendar!r}, and not {own!r}. Give its own times")
+    if is_duration == (" since " in units):
+        raise ValueError(f"it is in {units!r}, so it takes no {'durations' if is_duration else 'dates'}. Give numbers")
+    coders, variable = from_xarray("coders"), from_xarray("core.variable").Variable
+    attributes = {"units": units} | ({} if is_duration else {"calendar": calendar})
+    if is_duration:
+        coder = coders.CFTimedeltaCoder("ns", decode_via_units=True)
+    else:
+        coder = coders.CFDatetimeCoder(use_cftime=True if times.dtype == object else None, time_unit="ns")
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore")  # xarray changes units that are too coarse, which the comparison below finds
+        encoding = attributes | {"dtype": np.dtype(float if dtype.kind == "f" else np.int64)}
+        numbers = coder.encode(variable("time", times, None, encoding)).values.astype(dtype)
+        try:
+            back = coder.decode(variable("time", numbers.copy(), attributes)).values  # it scales durations in place
+        except (ValueError, OverflowError):
+            return numbers, np.zeros(times.shape, bool)
+    if times.dtype == object:
+        error, is_whole = (back - times).astype("m8[us]"), np.array([not time.microsecond for time in times])
+    else:
+        error, is_whole = _as_datetime64(back) - times, times.astype(f"{times.dtype.kind}8[s]") == times
+    return numbers, abs(error) <= np.where(is_whole & (dtype.kind == "f"), 1, 0).astype("m8[ms]")
+
+
+def _is_same_calendar(own: str, calendar: str) -> bool:
+    """Return whether `own` is cftime's name for `calendar`. It knows `365_day` as `noleap`, for example."""
+    return library("cftime", "netcdf").datetime(2000, 1, 1, calendar=calendar).calendar == own
+
+
+def _as_datetime64(times: np.ndarray) -> np.ndarray:
+    if times.dtype != object:
+        return times
+    return np.array([time.change_calendar("proleptic_gregorian").isoformat() for time in times], "M8[us]")

@@ -1,7 +1,7 @@
-"""Reading one rank's piece of stored arrays. Nothing here communicates, so a loader's worker can do it.
+"""This module reads one rank's piece of stored arrays. Nothing here communicates, so a loader's worker can do it.
 
-The dtype is that of the slices, which a packed variable's `dtype` does not tell. Masked elements become NaN, so
-masked integers become floats.
+The piece gets the dtype of the slices that are read, which a packed variable's `dtype` does not tell. Masked elements
+become NaN, so masked integers become floats.
 """
 
 import math
@@ -15,18 +15,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise._io.files.arrays import decodes_itself, dtype_of, is_scipy_variable, read_unit_of, undecoded
-from shardwise._io.files.channels import Channels, channels_of, level_dims, without_level
-from shardwise._io.files.coding import PACKING
-from shardwise._io.files.opening import Lazy, Opened, open_all
+from shardwise._io.files.cf_values import PACKING, decodes_itself
+from shardwise._io.files.libraries import dtype_of, is_scipy_variable, read_chunks_of, undecoded
+from shardwise._io.files.reading.opening import Lazy, OpenedArray, open_all
+from shardwise._io.files.regions import Channels, channels_of, level_dims, without_level
 from shardwise._layout import Layout, Shape, Split
 from shardwise._layout.held import Slices, box_held
 
 SAMPLED_ROWS, SAMPLED_LENGTH = 8, 128
 
 
-class Request(NamedTuple):
-    """What must be equal on all ranks."""
+class ReadRequest(NamedTuple):
+    """This describes the whole tensor that a rank has set out to read. It must be equal on all ranks."""
 
     shape: Shape
     dtype: torch.dtype
@@ -34,35 +34,38 @@ class Request(NamedTuple):
 
 
 @dataclass
-class Report:
-    """What one rank has found in its slices."""
+class ReadReport:
+    """A report tells the other ranks what one rank has found in its slices."""
 
-    request: Request
+    request: ReadRequest
     origins: list[str | None]
     seen: set[torch.dtype] = field(default_factory=set)
-    """Their dtypes, unless one was chosen beforehand."""
+    """The slices came in these dtypes. The set stays empty if a dtype was chosen beforehand."""
     masked: bool = False
     exceeds_float64: bool = False
 
 
-class Reader:
-    """One rank's piece, while it is read."""
+class PieceReader:
+    """This reads one rank's piece into `local`, a slab at a time."""
 
     local: Tensor
     layout: Layout
-    report: Report
+    report: ReadReport
 
     def __init__(self, dtype: torch.dtype | None, device_type: str, *, alone: bool = False) -> None:
-        """A rank that reads `alone` cannot settle the dtype with its peers afterwards, so it does so beforehand."""
+        """A rank that reads `alone` cannot agree on the dtype with its peers later, so it finds it beforehand."""
         self.dtype, self.device_type, self.alone = dtype, device_type, alone
 
-    def read(self, source: Lazy | Sequence[Lazy], layout_of: Callable[[Shape, Sequence[str]], Layout]) -> Report:
-        """Several sources are stacked. `layout_of` is given the shape, and the dims' names if they have any."""
+    def read(self, source: Lazy | Sequence[Lazy], layout_of: Callable[[Shape, Sequence[str]], Layout]) -> ReadReport:
+        """Read this rank's piece of a source, or of several sources that are stacked as a batch.
+
+        `layout_of` chooses the layout from the whole shape, and from the dims' names if they have any.
+        """
         with ExitStack() as files:
             opened = [open_all(lazy, files) for lazy in ([source] if isinstance(source, Lazy) else source)]
             parts = [part for found, _ in opened for part in found]
             stacks = {} if isinstance(source, Lazy) else {"batch": len(source)}
-            channels, rest, names = _stacked([found for found, _ in opened])
+            channels, rest, names = _stack_layout([found for found, _ in opened])
             stacks |= {"variable": channels[-1].stop} if opened[0][1] else {}
             if stacks or self.alone:
                 self.dtype = self.dtype or reduce(_common_dtype, map(_decoded_dtype, parts))
@@ -72,7 +75,9 @@ class Reader:
             self.local = torch.empty(
                 self.layout.local_shape(shape), dtype=self.dtype or claimed, device=self.device_type
             )
-            self.report = Report(Request(shape, self.local.dtype, self.layout.splits), [p.origin for p in parts])
+            self.report = ReadReport(
+                ReadRequest(shape, self.local.dtype, self.layout.splits), [p.origin for p in parts]
+            )
             box = box_held(self.layout, shape)
             held = dict(zip(stacks, box))
             samples, rows = (held.get(stack, slice(0, 1)) for stack in ("batch", "variable"))
@@ -89,8 +94,8 @@ class Reader:
                 self._note_dtype(_decoded_dtype(parts[0]))
         return self.report
 
-    def _read_part(self, part: Opened, box: Slices, view: Callable[[Tensor], Tensor]) -> None:
-        """`view` finds the part's place in the piece, which a change of dtype may replace meanwhile."""
+    def _read_part(self, part: OpenedArray, box: Slices, view: Callable[[Tensor], Tensor]) -> None:
+        """Read a box of one array. `view` finds its place in the piece, which a change of dtype may replace."""
         for place, values, mask in _values_in(part, box):
             self._note_dtype(values.dtype)
             self._note_values(values, mask)
@@ -98,10 +103,11 @@ class Reader:
             if mask is not None:
                 _as_stored(view(self.local), part)[place].masked_fill_(mask.to(self.local.device), math.nan)
 
-    def hold_as(self, dtype: torch.dtype) -> None:
+    def cast_to(self, dtype: torch.dtype) -> None:
         self.local = self.local.to(dtype)
 
     def _note_dtype(self, found: torch.dtype) -> None:
+        """Record the dtype of a slice, and give the piece that dtype if the claimed one cannot hold it."""
         if self.dtype is not None:
             return
         claimed = self.report.request.dtype
@@ -113,6 +119,7 @@ class Reader:
         self.report.seen.add(found)
 
     def _note_values(self, values: Tensor, mask: Tensor | None) -> None:
+        """Record missing elements and integers beyond 2**53, and make the piece able to hold NaN if needed."""
         report = self.report
         if mask is not None:
             if self.dtype and with_nan(self.dtype) != self.dtype:
@@ -120,38 +127,38 @@ class Reader:
                     f"it has masked elements, and {self.dtype} has no NaN. Fill them, or pass a float dtype"
                 )
             report.masked = True
-            self.hold_as(with_nan(self.local.dtype))
+            self.cast_to(with_nan(self.local.dtype))
         if values.is_cpu and values.dtype in (torch.int64, torch.uint64):
             present = values.numpy() if mask is None else values.numpy()[~mask.numpy()]
             report.exceeds_float64 |= max(int(present.max(initial=0)), -int(present.min(initial=0))) > 1 << 53
 
 
 def _place_of(with_both: tuple[slice | None, ...], sample: int, channels: Channels, local: Tensor) -> Tensor:
-    """The index `with_both` gives the piece a dim of samples and one of variables, if it lacks them."""
+    """Return a view of one variable of one sample. The index `with_both` gives the piece both dims if it lacks them."""
     return channels.of(local[with_both][sample])
 
 
-def _values_in(part: Opened, box: Slices) -> Iterator[tuple[Slices, Tensor, Tensor | None]]:
-    """A box of the region, a slab at a time: the place in `_as_stored` of that box, the values and their mask."""
+def _values_in(part: OpenedArray, box: Slices) -> Iterator[tuple[Slices, Tensor, Tensor | None]]:
+    """Read a box of the region, and yield each slab's place within `_as_stored` of that box, values and mask."""
     array, region = part.array, part.region.narrowed(box)
     region = region._replace(picks=region.picks[::-1]) if part.transposed else region
     itemsize = 8 if _is_recoded_by_netcdf4(array) else _claimed_dtype(part).itemsize
     stored = undecoded(array) if part.coding or is_scipy_variable(array) else array
-    for slab, wanted in region.reads(tuple(map(int, array.shape)), read_unit_of(array), itemsize):
+    for slab, wanted in region.reads(tuple(map(int, array.shape)), read_chunks_of(array), itemsize):
         values, mask = _values_and_mask(part.coding.decode(stored[slab]) if part.coding else stored[slab])
         for one in wanted:
             yield one.place, one.of(values), one.of(mask) if mask is not None and one.of(mask).any() else None
 
 
-def _as_stored(values: Tensor, part: Opened) -> Tensor:
-    """A view with the stored array's dims, in its order."""
+def _as_stored(values: Tensor, part: OpenedArray) -> Tensor:
+    """Return a view of `values` that has the stored array's dims, in its order."""
     for dim in part.region.dropped:
         values = values.unsqueeze(dim)
     return values.permute(tuple(reversed(range(values.ndim)))) if part.transposed else values
 
 
-def some_values(source: Lazy) -> Tensor:
-    """Short runs along the region's diagonal."""
+def sample_values(source: Lazy) -> Tensor:
+    """Read a few short runs along the region's diagonal, by which ranks can tell that their data differ."""
     with ExitStack() as files:
         (part, *_), _ = open_all(source, files)
         rows = []
@@ -163,8 +170,8 @@ def some_values(source: Lazy) -> Tensor:
     return torch.cat(rows)
 
 
-def _stacked(samples: list[list[Opened]]) -> tuple[list[Channels], Shape, tuple[str, ...]]:
-    """The channels of each variable, which all samples must share, and the shape and the dims of one channel."""
+def _stack_layout(samples: list[list[OpenedArray]]) -> tuple[list[Channels], Shape, tuple[str, ...]]:
+    """Return each variable's channels, which all samples must share, and the shape and dim names of one channel."""
     channels, shapes, names = [], list[Shape](), list[tuple[str, ...]]()
     for parts in samples:
         levels = level_dims([part.names for part in parts])
@@ -185,13 +192,14 @@ def _is_recoded_by_netcdf4(array: Any) -> bool:
     return decodes_itself(array) and not {*PACKING, "_Unsigned"}.isdisjoint(array.ncattrs())
 
 
-def _claimed_dtype(part: Opened) -> torch.dtype:
+def _claimed_dtype(part: OpenedArray) -> torch.dtype:
+    """Return the dtype that the array's metadata promise, without reading any values."""
     stored = _torch_dtype(dtype_of(part.array))
     return _torch_dtype(part.coding.decode(np.empty(0, part.coding.dtype)).dtype) if part.coding else stored
 
 
-def _decoded_dtype(part: Opened) -> torch.dtype:
-    """That of the array's slices. Only netCDF4 claims another."""
+def _decoded_dtype(part: OpenedArray) -> torch.dtype:
+    """Return the dtype in which the array's slices come. Only netCDF4 claims another."""
     array, claimed = part.array, _claimed_dtype(part)
     if not _is_recoded_by_netcdf4(array):
         return claimed
@@ -205,14 +213,17 @@ def _common_dtype(a: torch.dtype, b: torch.dtype) -> torch.dtype:
 
 
 def with_nan(dtype: torch.dtype) -> torch.dtype:
-    """As in xarray, the smallest of float32 and float64 that holds the integers."""
+    """Return a dtype that can hold NaN too.
+
+    As in xarray, integers get the smallest of float32 and float64 that fits.
+    """
     if dtype.is_floating_point or dtype.is_complex:
         return dtype
     return torch.float32 if dtype.itemsize <= 2 else torch.float64
 
 
 def _holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
-    """By numpy's rules, since torch's would let float16 hold int64."""
+    """Return whether `wide` holds all values of `narrow` by numpy's rules. Torch's would let float16 hold int64."""
     if wide == narrow or torch.bfloat16 in (wide, narrow):
         return wide == narrow
     source, target = (torch.empty(0, dtype=dtype, device="cpu").numpy().dtype for dtype in (narrow, wide))
@@ -228,7 +239,7 @@ def _torch_dtype(dtype: Any) -> torch.dtype:
 
 
 def _values_and_mask(values: Any) -> tuple[Tensor, Tensor | None]:
-    """Of one slice. The mask is None if nothing is masked."""
+    """Convert a slice of an array to a tensor and its mask, which is None if nothing is masked."""
     if isinstance(values, Tensor):
         return values.detach(), None
     if hasattr(type(values), "__dask_graph__"):

@@ -1,4 +1,4 @@
-"""Creating and extending variables in HDF5 and Zarr, whose dims are only labels on each array."""
+"""This module creates and extends variables in HDF5 and Zarr, whose dims are only labels on each array."""
 
 import base64
 import json
@@ -11,24 +11,23 @@ from typing import Any
 
 import numpy as np
 
-from shardwise._io.files.arrays import dim_names_of
-from shardwise._io.files.coding import text_of
-from shardwise._io.files.formats import (
+from shardwise._io.files.cf_values import text_of
+from shardwise._io.files.crash_safety import Marks
+from shardwise._io.files.formats.base import (
     Attributes,
-    File,
-    Growth,
-    InTransaction,
-    Stored,
+    DatasetFile,
+    DimChanges,
+    JournaledFile,
+    StoredVariable,
     fill_of,
     hdf5_options,
     other_than_fill,
 )
-from shardwise._io.files.libraries import library
-from shardwise._io.files.marks import Marks
+from shardwise._io.files.libraries import dim_names_of, library
 
 
-class _Labelled(File):
-    """HDF5 and Zarr have no dims of their own: each array has a shape, and labels for its dims."""
+class _LabelledDimsFile(DatasetFile):
+    """This is a file without dims of its own: each array has a shape, and a label for each of its dims."""
 
     def arrays(self) -> dict[str, Any]:
         raise NotImplementedError
@@ -37,8 +36,11 @@ class _Labelled(File):
         found = [(n, dim) for array in self.arrays().values() for dim, n in zip(dim_names_of(array), array.shape)]
         return {dim: n for n, dim in sorted(found)}
 
-    def make_dims(self, growth: Growth) -> None:
-        """Arrays of one length along a dim grow together, or xarray would not open the file. No array shrinks."""
+    def make_dims(self, growth: DimChanges) -> None:
+        """Extend the arrays along the growing dims. No array shrinks.
+
+        Arrays of one length along a dim grow together, or xarray would not open the file.
+        """
         arrays = self.arrays() if growth.growing else {}
         # The written ones come last, so that a save that follows a killed one still finds which grow with them.
         for name in [*(arrays.keys() - growth.written.keys()), *filter(arrays.__contains__, growth.written)]:
@@ -54,7 +56,9 @@ class _Labelled(File):
                 array.resize(tuple(shape))
 
 
-class Hdf5File(InTransaction, _Labelled):
+class Hdf5File(JournaledFile, _LabelledDimsFile):
+    """This is an HDF5 file, which h5py writes."""
+
     def __init__(self, path: Path, group: str, files: ExitStack) -> None:
         super().__init__(path, group, files)
         h5py, mode = library("h5py", "hdf5"), self.start()
@@ -80,7 +84,7 @@ class Hdf5File(InTransaction, _Labelled):
         names = [name for name in self.group if isinstance(self.group.get(name, getlink=True), hard)]
         return {name: found for name in names if getattr(found := self.group[name], "shape", None) is not None}
 
-    def create(self, name: str, wanted: Stored, growing: Collection[str], compression: int) -> None:
+    def create(self, name: str, wanted: StoredVariable, growing: Collection[str], compression: int) -> None:
         if name in self.group:
             raise ValueError(f"{name!r} is a dim of NetCDF in it. To add its coordinate, give the file the suffix .nc")
         maxshape = tuple(None if dim in growing else n for dim, n in zip(wanted.dims, wanted.shape, strict=True))
@@ -91,7 +95,10 @@ class Hdf5File(InTransaction, _Labelled):
             dim.label = label
 
     def commit(self) -> None:
-        """NetCDF's readers know dims by their scales, and fail on a variable that has scales for only some dims."""
+        """Attach the coordinates as dimension scales, and commit.
+
+        NetCDF's readers know dims by their scales, and fail on a variable that has scales for only some dims.
+        """
         arrays = self.arrays()
         lengths = {name: len(array) for name, array in arrays.items() if dim_names_of(array) == (name,)}
         for array in arrays.values():
@@ -105,7 +112,9 @@ class Hdf5File(InTransaction, _Labelled):
         super().commit()
 
 
-class ZarrFile(_Labelled):
+class ZarrFile(_LabelledDimsFile):
+    """This is a Zarr store in a folder, in version 2 or 3 of the format."""
+
     def __init__(self, path: Path, group: str, files: ExitStack) -> None:
         super().__init__(path, group, files)
         zarr = library("zarr", "zarr")
@@ -125,8 +134,8 @@ class ZarrFile(_Labelled):
     def converted(self, attributes: Attributes) -> dict[str, Any]:
         return json.loads(json.dumps(dict(attributes), default=_as_json))
 
-    def create(self, name: str, wanted: Stored, growing: Collection[str], compression: int) -> None:
-        """Xarray reads the fill value and the dims of Zarr 2 and Zarr 3 from different places."""
+    def create(self, name: str, wanted: StoredVariable, growing: Collection[str], compression: int) -> None:
+        """Create an array. Xarray reads the fill value and the dims of Zarr 2 and Zarr 3 from different places."""
         dtype, attributes = wanted.coding.dtype, dict(wanted.attributes)
         if self.is_old:
             attributes = other_than_fill(attributes) | {"_ARRAY_DIMENSIONS": list(wanted.dims)}
@@ -149,7 +158,7 @@ class ZarrFile(_Labelled):
         )
 
     def commit(self) -> None:
-        """Xarray reads this summary of the arrays' shapes, so it sees a new step only once that is whole."""
+        """Rewrite the summary of the arrays' shapes. Xarray reads that, so it sees a new step only once it is whole."""
         library("zarr", "zarr").consolidate_metadata(self.root.store)
 
 
