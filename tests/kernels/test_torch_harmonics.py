@@ -8,6 +8,7 @@ from torch import nn
 
 import shardwise
 from gpu_check.sphere import SPHERE
+from shardwise._api.kernels import bands
 from shardwise._api.kernels.bands import RowTables, eager_only, run_on_bands
 from shardwise._api.kernels.table import register_handler
 from tests.compare import KINDS, check, split
@@ -81,6 +82,18 @@ def test_a_module_with_a_table_of_rows(mesh):
         same_when_split(mesh, layer, [x], dims=(0, 1, 2))
     layer.gain = layer.gain * 2  # a new buffer, as `to` makes
     same_when_split(mesh, layer, [x], dims=[1])
+
+
+@pytest.mark.mesh(2)
+def test_a_table_that_is_written_to_is_cut_again_if_its_values_have_changed(mesh):
+    layer, x = LookUp(13, 13), torch.randn(3, 13, 4, requires_grad=True)
+    same_when_split(mesh, layer, [x], dims=[1])
+    for _ in range(2):
+        layer.load_state_dict(LookUp(13, 13).state_dict())
+        same_when_split(mesh, layer, [x], dims=[1])
+    cached = bands._bands_of(layer, TABLES)
+    layer.table.copy_(layer.table.clone())  # as DDP's broadcast does
+    assert bands._bands_of(layer, TABLES) is cached
 
 
 @pytest.mark.mesh((2, 2))

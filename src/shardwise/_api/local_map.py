@@ -271,7 +271,7 @@ def _find_wrong_shape(y: Tensor, wanted: Sequence[int], work: Layout) -> str:
         return ""
     return (
         f"One has shape {tuple(y.shape)}, which lacks the rows of the piece {tuple(wanted)} in {placements_of(work)}. "
-        "Pass placements=[Shard(dim)] for other sizes, or [Partial()] for terms of a sum."
+        "Pass placements=[Shard(dim)] for other sizes, or [Partial()] for partial sums."
     )
 
 

@@ -56,9 +56,9 @@ class SendPlan(NamedTuple):
         return exchange.start(rows_first.reshape(-1), (purpose, "")).then(lambda flat: flat.view(shape).movedim(0, -2))
 
 
-def _counts(parcels: Sequence[PeerRows], width: int) -> Counts:
+def _counts(plan: Sequence[PeerRows], width: int) -> Counts:
     counts: dict[int, int] = {}
-    for peer, rows in parcels:
+    for peer, rows in plan:
         counts[peer] = counts.get(peer, 0) + (rows.stop - rows.start) * width
     return counts
 

@@ -154,15 +154,32 @@ class _InsideHalo(HaloSpec):
         return max(stop - self.first(row), 1)
 
 
-_BANDS: weakref.WeakKeyDictionary[nn.Module, tuple[list[Tensor], Callable[..., Any]]] = weakref.WeakKeyDictionary()
-"""This maps a module to the buffers from which its bands were cut, and to its cache of `_band`."""
+class _CutTables(NamedTuple):
+    """A module's cache of `_band`, with the state of the buffers from which those bands were cut."""
+
+    bands: Callable[..., tuple[HaloSpec, dict[str, Any]]]
+    buffers: list[Tensor]
+    versions: list[int]
+    values: list[Tensor] | None
+    """Copies of the buffers, once those have been written to. DDP writes the same values again at every step."""
+
+
+_CUT_TABLES: weakref.WeakKeyDictionary[nn.Module, _CutTables] = weakref.WeakKeyDictionary()
 
 
 def _bands_of(module: nn.Module, tables: RowTables) -> Callable[..., tuple[HaloSpec, dict[str, Any]]]:
-    buffers, known = list(module.buffers(recurse=False)), _BANDS.get(module)
-    if known is None or list(map(id, known[0])) != list(map(id, buffers)):  # `module.to` replaces them
-        known = _BANDS[module] = buffers, device_cache(maxsize=8)(partial(_band, weakref.proxy(module), tables))
-    return known[1]
+    """Return the module's cache of bands, which starts empty again if a buffer has been replaced or has changed."""
+    buffers, known = list(module.buffers(recurse=False)), _CUT_TABLES.get(module)
+    versions = [0 if buffer.is_inference() else buffer._version for buffer in buffers]
+    values = None
+    if known is not None and list(map(id, known.buffers)) == list(map(id, buffers)):
+        if known.versions == versions or (known.values is not None and all(map(torch.equal, known.values, buffers))):
+            known.versions[:] = versions
+            return known.bands
+        values = [buffer.clone() for buffer in buffers]
+    bands = device_cache(maxsize=8)(partial(_band, weakref.proxy(module), tables))
+    _CUT_TABLES[module] = _CutTables(bands, buffers, versions, values)
+    return bands
 
 
 def _band(

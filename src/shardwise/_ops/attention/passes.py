@@ -132,8 +132,8 @@ def _rows_in(send_plan: SendPlan) -> int:
 def _add_returned(totals: Sequence[Tensor], send_plan: SendPlan, transfer: Transfer) -> None:
     """Wait for gradients that peers have computed for this rank's rows, and add them to `totals`."""
     for place, kv_grads in send_plan.returned(transfer.wait()):
-        for total, term in zip(totals, kv_grads.split([x.shape[-1] for x in totals], -1), strict=True):
-            total[..., place, :] += term
+        for total, tile_grad in zip(totals, kv_grads.split([x.shape[-1] for x in totals], -1), strict=True):
+            total[..., place, :] += tile_grad
 
 
 MERGED_BYTES = 1 << 22

@@ -179,11 +179,13 @@ class Scores:
             operands, bias = self._operands(tile, k, v), self._bias(tile, place)
             rows = [_part(x, tile, tile.rows) for x in given]
             if kernel:
-                terms = self._fused_gradients(kernel, rows, operands, bias, tile, place)
+                tile_grads = self._fused_gradients(kernel, rows, operands, bias, tile, place)
             else:
-                terms = self._unfused_gradients(rows, operands, bias, tile, place, trainable)
-            for grad_sum, term, at, like in zip(sums, terms, (tile.rows, tile.keys, tile.keys), operands, strict=True):
-                _add(_part(grad_sum, tile, at), term if term.ndim == like.ndim else _like(term, like))
+                tile_grads = self._unfused_gradients(rows, operands, bias, tile, place, trainable)
+            for grad_sum, tile_grad, at, like in zip(
+                sums, tile_grads, (tile.rows, tile.keys, tile.keys), operands, strict=True
+            ):
+                _add(_part(grad_sum, tile, at), tile_grad if tile_grad.ndim == like.ndim else _like(tile_grad, like))
 
     def _fused_gradients(
         self,
@@ -223,16 +225,16 @@ class Scores:
         weights = (scores - row_max).exp_().div_(row_sum)
         kept = weights * self._dropped(tile, place) if context.dropout else weights
         mean = (grad * out).sum(-1, keepdim=True)
-        term = (grad @ v.mT).mul_(kept).sub_(weights * (mean - lse_grad[0] if lse_grad else mean))
+        tile_grad = (grad @ v.mT).mul_(kept).sub_(weights * (mean - lse_grad[0] if lse_grad else mean))
         if modifies:
             with as_top_level_code():
-                term, *found = _backward_through(scores, [products, *(extras[i] for i in trainable)], term)
+                tile_grad, *found = _backward_through(scores, [products, *(extras[i] for i in trainable)], tile_grad)
             for target, extra in zip(trainable.values(), found, strict=True):
                 target += extra
         elif trainable:
             index = self._index(trainable[0], tile, place)
-            trainable[0][index] += term.sum_to_size(trainable[0][index].shape)
-        return (term @ k).mul_(context.scale), (term.mT @ q).mul_(context.scale), kept.mT @ grad
+            trainable[0][index] += tile_grad.sum_to_size(trainable[0][index].shape)
+        return (tile_grad @ k).mul_(context.scale), (tile_grad.mT @ q).mul_(context.scale), kept.mT @ grad
 
     def differentiable_sums(
         self, row_max: Tensor, place: Place, k: Tensor, v: Tensor, score: Matmul, mix: Matmul
@@ -356,16 +358,18 @@ def _part(x: Tensor, tile: Tile, rows: slice) -> Tensor:
     return x[..., rows, :] if tile.samples == ALL or len(x) == 1 else x[tile.samples, ..., rows, :]
 
 
-def _like(term: Tensor, operand: Tensor) -> Tensor:
+def _like(tile_grad: Tensor, operand: Tensor) -> Tensor:
     """Reshape a kernel's gradient, which has four dims, to the dims of its operand."""
-    return term.reshape(*operand.shape[:-3], *term.shape[-min(operand.ndim, 3) :])
+    return tile_grad.reshape(*operand.shape[:-3], *tile_grad.shape[-min(operand.ndim, 3) :])
 
 
-def _add(grad_sum: Tensor, term: Tensor) -> None:
-    """Add `term` to `grad_sum`, summing over query heads that share a head, and over broadcast dims."""
-    if term.shape != grad_sum.shape:
-        term = term.unflatten(-3, (grad_sum.shape[-3], -1)).sum(-3, dtype=grad_sum.dtype).sum_to_size(grad_sum.shape)
-    grad_sum += term
+def _add(grad_sum: Tensor, tile_grad: Tensor) -> None:
+    """Add `tile_grad` to `grad_sum`, summing over query heads that share a head, and over broadcast dims."""
+    if tile_grad.shape != grad_sum.shape:
+        tile_grad = (
+            tile_grad.unflatten(-3, (grad_sum.shape[-3], -1)).sum(-3, dtype=grad_sum.dtype).sum_to_size(grad_sum.shape)
+        )
+    grad_sum += tile_grad
 
 
 def _backward_through(scores: Tensor, inputs: Sequence[Tensor], grad: Tensor) -> Sequence[Tensor]:
