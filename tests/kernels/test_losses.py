@@ -12,7 +12,7 @@ import torch
 import shardwise
 from gpu_check.losses import HEAD, HIDDEN, LOSSES, Case, H, T, labels
 from shardwise._api.kernels.intercept import kernel_of_function
-from shardwise.integrations.kernels import liger_losses
+from shardwise.integrations.kernels import liger as liger_rules
 from shardwise.testing._thresholds import thresholds
 from tests.compare import check, split
 from tests.kernels.interpreter import interpreted
@@ -73,7 +73,7 @@ def test_the_chunked_cosine_loss_of_an_older_liger_gathers(mesh):
     unmasked = staticmethod(lambda student, teacher, target, ignore_index, beta: masked(student, teacher, beta=beta))
     with (
         patch.object(Loss, "distillation_loss_fn", unmasked),
-        patch.object(liger_losses, "_installed", lambda: "0.7.0"),
+        patch.object(liger_rules, "_installed", lambda: "0.7.0"),
         warned() as warnings,
     ):
         compare(replace(LOSSES["Liger chunked CosineSimilarity"], gathers=True), mesh, kinds=["chunk"])

@@ -1,4 +1,4 @@
-"""Makes the metrics of torchmetrics and MONAI count each sample once.
+"""This module makes the metrics of torchmetrics and MONAI count each sample once, with no call by the user.
 
 A value that comes from a split tensor is already that of the whole sample, and every rank of the replica has a copy.
 Both libraries then join the states of all ranks, and have no global setting for the group. So the method that does that
@@ -41,7 +41,7 @@ def _on_host(state: Tensor) -> Tensor:
 
 
 def _are_copies(split: DeviceMesh, states: Sequence[Tensor]) -> bool:
-    """Whether, in every replica, all ranks hold the same states. All ranks get the same answer."""
+    """Return whether, in every replica, all ranks hold the same states. All ranks get the same answer."""
     own = [_on_host(state) for state in states]
     first = all_gather_object(mesh_info_of(split), own)[0]
     is_copy = has_made_a_spec() and len(own) == len(first) and all(map(_are_alike, own, first))
@@ -49,7 +49,7 @@ def _are_copies(split: DeviceMesh, states: Sequence[Tensor]) -> bool:
 
 
 def _are_alike(a: Tensor, b: Tensor) -> bool:
-    """Whether two states are equal up to rounding, since each GPU may have computed a float for itself.
+    """Return whether two states are equal up to rounding, since each GPU may have computed a float for itself.
 
     Unlike a `Fingerprint`, this compares every element: states that differ in a single count are not copies.
     """
@@ -62,7 +62,7 @@ def _are_alike(a: Tensor, b: Tensor) -> bool:
 
 
 def gathers_masks(metric: Any) -> bool:
-    """Whether this is torchmetrics' `MeanAveragePrecision` of masks, which takes those from every rank by itself.
+    """Return whether this is torchmetrics' `MeanAveragePrecision` of masks, which gathers those from every rank.
 
     Its labels must then come from every rank too, or they would go with the masks of other images.
     """

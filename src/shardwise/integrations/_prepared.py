@@ -1,4 +1,4 @@
-"""What a loader that accelerate has prepared needs, so that it gives the results of one process.
+"""This module adapts a loader that accelerate has prepared, so that it gives the results of one process.
 
 Accelerate knows how many samples the last step of a stream has only if its first process reads for all, which a
 replica's ranks cannot use. So the samples are counted here. They tell `gather_for_metrics` which rows are repeats.
@@ -20,16 +20,16 @@ from shardwise.integrations._replicas import Replicas
 
 
 class PreparedLoader(DataLoaderShard):
-    """Accelerate's loader, which also knows the last step of a stream and shuffles as one process does."""
+    """This is accelerate's loader, but it also knows the last step of a stream and shuffles as one process does."""
 
     remainder: int
     counts_steps = False
-    """Whether each batch comes with the number of samples that its step has for all replicas, not counting repeats."""
+    """If this is true, each batch comes with the number of samples in its step, not counting repeats."""
     seeds_sampler = False
-    """Whether accelerate has given the sampler a generator of its own, which a checkpoint does not store."""
+    """If this is true, accelerate has given the sampler its own generator, which a checkpoint does not store."""
     is_resumed = False
     is_alone = False
-    """Whether there is only one replica, whose last batch is then never filled up."""
+    """If this is true there is only one replica, whose last batch is never filled up."""
 
     def __iter__(self) -> Iterator[Any]:
         # The first epoch keeps accelerate's seed, which `skip_first_batches` finds again after a resume.
@@ -47,10 +47,10 @@ class PreparedLoader(DataLoaderShard):
         return PreparedLoader, *super().__reduce__()[1:]
 
 
-def short_step_of(loader: Any) -> int:
-    """How many samples the current step has if that is too few for all replicas, not counting repeats. Otherwise 0.
+def samples_in_short_step(loader: Any) -> int:
+    """Return the number of samples in the current step if they are too few for all replicas, and otherwise 0.
 
-    With several workers on a stream, each has a last step of its own.
+    Repeats do not count. With several workers on a stream, each has a last step of its own.
     """
     if not isinstance(loader, PreparedLoader) or loader.is_alone:
         return 0
@@ -69,7 +69,7 @@ def prepared_loader(
     # Accelerate deals out the files of a stream of Hugging Face's datasets, so a replica reads only its own.
     goes_by_files = getattr(dataset, "n_shards", 0) >= replicas.count and not (splits_batches or for_evaluation)
     if isinstance(dataset, IterableDataset) and replicas.count > 1 and not goes_by_files:
-        loader, stream = copy.copy(loader), _Counting(dataset)
+        loader, stream = copy.copy(loader), _CountingStream(dataset)
         vars(loader).update(
             dataset=stream,
             collate_fn=partial(_collate_and_count, collate, stream, replicas.number, replicas.count, for_evaluation),
@@ -84,12 +84,12 @@ def prepared_loader(
         # `skip_first_batches` makes accelerate's own loader from this one's attributes, so those stay as they were.
         found.counts_steps, found.collate_fn = True, collate
     elif for_evaluation and type(found.batch_sampler) is BatchSamplerShard:
-        found.batch_sampler.__class__ = _WithoutRepeats
+        found.batch_sampler.__class__ = _TrimmedBatchSampler
     return found
 
 
-class _Counting(IterableDataset[Any]):
-    """A stream that knows how many samples it has given in the current pass."""
+class _CountingStream(IterableDataset[Any]):
+    """This wraps an iterable dataset, and counts the samples that it has given in the current pass."""
 
     def __init__(self, dataset: Any) -> None:
         self.dataset, self.given = dataset, 0
@@ -109,9 +109,9 @@ class _Counting(IterableDataset[Any]):
 
 
 def _collate_and_count(
-    collate: Callable[[Any], Any], stream: _Counting, replica: int, replicas: int, trims: bool, samples: list[Any]
+    collate: Callable[[Any], Any], stream: _CountingStream, replica: int, replicas: int, trims: bool, samples: list[Any]
 ) -> tuple[Any, int]:
-    """The batch, and how many samples its step has if that is short, or else 0. The stream is at that step's end."""
+    """Return the batch, and the samples in its step if that is short, or else 0. The stream is at the step's end."""
     short = stream.given % (len(samples) * replicas)
     return collate(samples[: max(short - replica * len(samples), 1)] if short and trims else samples), short
 
@@ -121,8 +121,8 @@ def _start_worker(before: Callable[[int], None], dataset: Any, worker: int) -> N
     before(worker)
 
 
-class _WithoutRepeats(BatchSamplerShard):
-    """Gives each replica equally many batches, of which the last may be short."""
+class _TrimmedBatchSampler(BatchSamplerShard):
+    """This gives each replica equally many batches, but does not fill the last one up with repeats."""
 
     def __iter__(self) -> Iterator[list[int]]:
         left = len(self.batch_sampler.sampler)

@@ -1,6 +1,6 @@
-"""What Lightning's strategies have in common, for its Trainer and for Fabric."""
+"""This module has what the strategies for Lightning's Trainer and for Fabric share."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -12,9 +12,14 @@ from shardwise._tensor.conversions import full
 from shardwise._tensor.placements import Dim
 from shardwise.integrations._replicas import Ranks, Replicas
 
+if TYPE_CHECKING:
+    from lightning.fabric.strategies import ParallelStrategy as _Strategy
+else:  # the Trainer's strategies and Fabric's have no base class in common
+    _Strategy = object
 
-class AmongReplicas:
-    """Comes before one of Lightning's strategies among the base classes. Samplers and reductions count replicas."""
+
+class ReplicaStrategy(_Strategy):
+    """This mixin makes a Lightning strategy's samplers and reductions count replicas. It must be the first base."""
 
     root_device: Any
     _replicas: Replicas
@@ -24,7 +29,7 @@ class AmongReplicas:
         self._dim, self._ranks = dim, ranks
 
     def setup_environment(self) -> None:
-        super().setup_environment()  # type: ignore[misc]
+        super().setup_environment()
         self._replicas = Replicas(self._ranks, self.root_device.type)
         self._replicas.sync_generators()
 
@@ -38,7 +43,7 @@ class AmongReplicas:
         return dataloader
 
     def _refuse_unshared_stream(self, dataloader: Any, if_shared: str) -> None:
-        """Lightning shares samples out with a sampler, which an IterableDataset cannot have."""
+        """Refuse an IterableDataset on several replicas, since Lightning shares samples out only by a sampler."""
         is_stream = isinstance(dataloader, DataLoader) and isinstance(dataloader.dataset, IterableDataset)
         if is_stream and self._replicas.count > 1:
             raise ShardError(
@@ -48,13 +53,13 @@ class AmongReplicas:
             )
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        return super().all_gather(full(tensor), self._group_for(group), sync_grads)  # type: ignore[misc]
+        return super().all_gather(full(tensor), self._group_for(group), sync_grads)
 
     def _group_for(self, group: Any) -> Any:
         return self._replicas.group if group is None or group is dist.group.WORLD else group
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        """Every rank has a say, or those of one replica might part ways."""
+        """Let every rank vote, since the ranks of one replica might otherwise part ways."""
         votes = torch.tensor(int(decision), device=self.root_device)
         dist.all_reduce(votes)
         return bool(votes == dist.get_world_size() if all else votes)

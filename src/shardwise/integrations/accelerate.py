@@ -1,4 +1,4 @@
-"""An Accelerator for which a replica is what a process is otherwise."""
+"""This module has an `Accelerator` that treats a replica of several ranks as accelerate treats a process."""
 
 import dataclasses
 import sys
@@ -24,7 +24,7 @@ from shardwise._tensor.conversions import full
 from shardwise._tensor.nests import map_leaves
 from shardwise._tensor.placements import Dim
 from shardwise._torch.modules import uncompiled
-from shardwise.integrations._prepared import prepared_loader, short_step_of
+from shardwise.integrations._prepared import prepared_loader, samples_in_short_step
 from shardwise.integrations._replicas import Ranks, Replicas, accumulating
 
 __all__ = ["SplitAccelerator"]
@@ -50,7 +50,7 @@ class SplitAccelerator(Accelerator):
     rng_types: list[Any]
     _prepares_evaluation = False
     _has_only_a_repeat: bool | None = None
-    """Inside a short step of Trainer's evaluation, whether this replica only repeats a sample to stay in step."""
+    """In a short step of Trainer's evaluation, this says whether this replica only repeats a sample to keep up."""
 
     def __init__(self, *args: Any, dim: Dim, ranks: Ranks = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -58,6 +58,7 @@ class SplitAccelerator(Accelerator):
 
     @classmethod
     def _replacing(cls, accelerator: Accelerator, dim: Dim, ranks: Ranks) -> "SplitAccelerator":
+        """Return a `SplitAccelerator` with the state of the plain one that a trainer has made."""
         found = cls.__new__(cls)
         found.__dict__.update(vars(accelerator))
         found._start(dim, ranks)
@@ -81,17 +82,17 @@ class SplitAccelerator(Accelerator):
         self.dataloader_config = dataclasses.replace(self.dataloader_config, dispatch_batches=False)
         if self._replicas.count == 1:  # accelerate then leaves the sampler on the global generator
             self.rng_types = [*self.rng_types, "torch"]
-        self.ddp_handler = _AmongReplicas(**vars(self.ddp_handler or DistributedDataParallelKwargs()))
+        self.ddp_handler = _ReplicaDdpKwargs(**vars(self.ddp_handler or DistributedDataParallelKwargs()))
         self.ddp_handler.group = self._replicas.group
 
     @property
     def num_processes(self) -> int:
-        """The number of replicas, which is how many batches a step takes."""
+        """This is the number of replicas, which is how many batches a step takes."""
         return self._replicas.count if "_replicas" in vars(self) else self.state.num_processes
 
     @property
     def is_last_process(self) -> bool:
-        """Accelerate would compare this rank's number with the number of replicas."""
+        """This is true on the job's last rank. Accelerate would compare the rank with the number of replicas."""
         return self.state.is_last_process
 
     def _split(self, model: nn.Module) -> None:
@@ -164,11 +165,11 @@ class SplitAccelerator(Accelerator):
         yield share
 
     def gather(self, tensor: Any) -> Any:
-        """Whole tensors, one from each replica. They may differ in length."""
+        """Gather whole tensors, one from each replica. They may differ in length."""
 
         def from_replicas(x: Tensor) -> Tensor:
             rows, is_repeat = torch.atleast_1d(full(x.detach())), self._has_only_a_repeat
-            return self._replicas.joined(rows[:0] if is_repeat else rows, x.ndim > 0 or is_repeat is not None)
+            return self._replicas.concatenate(rows[:0] if is_repeat else rows, x.ndim > 0 or is_repeat is not None)
 
         return recursively_apply(from_replicas, tensor, error_on_other_type=True)
 
@@ -179,14 +180,14 @@ class SplitAccelerator(Accelerator):
             use_gather_object = True
         if use_gather_object:  # accelerate joins the lists of all ranks
             input_data = _whole(input_data)
-            input_data = input_data if self._replicas.leads and not self._has_only_a_repeat else []
+            input_data = input_data if self._replicas.is_first_rank and not self._has_only_a_repeat else []
         found = super().gather_for_metrics(input_data, use_gather_object)
-        if samples := short_step_of(self.gradient_state.active_dataloader):
+        if samples := samples_in_short_step(self.gradient_state.active_dataloader):
             return found[:samples] if use_gather_object else recursively_apply(lambda x: x[:samples], found)
         return found
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
-        is_copy = reduction == "sum" and not self._replicas.leads
+        is_copy = reduction == "sum" and not self._replicas.is_first_rank
         return super().reduce(
             map_leaves(lambda x, _: torch.zeros_like(x) if is_copy else x, _whole(tensor)), reduction, scale
         )
@@ -204,7 +205,7 @@ def _whole(batch: Any) -> Any:
 
 @contextmanager
 def _as_processes(replicas: Replicas) -> Iterator[None]:
-    """Accelerate's loaders and schedulers read these from its global states."""
+    """Make accelerate's global states count replicas for a while, since its loaders and schedulers read them."""
     states = PartialState(), AcceleratorState()
     before = [(state.num_processes, state.process_index) for state in states]
     for state in states:
@@ -217,7 +218,7 @@ def _as_processes(replicas: Replicas) -> Iterator[None]:
 
 
 class _Scheduler(AcceleratedScheduler):
-    """Takes one step for each replica, where accelerate's takes one for each process."""
+    """This scheduler takes one step for each replica, where accelerate's takes one for each process."""
 
     replicas: Replicas
 
@@ -226,8 +227,8 @@ class _Scheduler(AcceleratedScheduler):
             super().step(*args, **kwargs)
 
 
-class _AmongReplicas(DistributedDataParallelKwargs):
-    """Gradients are equal within a replica already."""
+class _ReplicaDdpKwargs(DistributedDataParallelKwargs):
+    """These options have DDP reduce only between replicas, since gradients are equal within one already."""
 
     def to_kwargs(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}

@@ -1,4 +1,4 @@
-"""Strategies for Lightning Fabric."""
+"""This module has the strategies for Lightning Fabric."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -13,13 +13,15 @@ from shardwise._io.loader.loader import DataLoader
 from shardwise._tensor.conversions import full
 from shardwise._tensor.placements import Dim
 from shardwise.integrations._replicas import Ranks, accumulating
-from shardwise.integrations._strategy import AmongReplicas
+from shardwise.integrations._strategy import ReplicaStrategy
 from shardwise.integrations.torchmetrics import count_once
 
 __all__ = ["SplitModelParallelStrategy", "SplitStrategy"]
 
 
-class _SplitModules(AmongReplicas):
+class _SplitModules(ReplicaStrategy):
+    """This mixin passes each module that Fabric sets up through `shardwise.split`."""
+
     def _split(self, module: nn.Module) -> nn.Module:
         if not is_split(module):
             split(module, self._dim)
@@ -32,7 +34,7 @@ class _SplitModules(AmongReplicas):
 
     def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         tensor = full(tensor) if isinstance(tensor, Tensor) else tensor
-        return super().all_reduce(tensor, self._group_for(group), reduce_op)  # type: ignore[misc]
+        return super().all_reduce(tensor, self._group_for(group), reduce_op)
 
 
 class SplitStrategy(_SplitModules, DDPStrategy):
@@ -62,14 +64,17 @@ class SplitStrategy(_SplitModules, DDPStrategy):
 
 
 class _BackwardSyncControl:
-    """Carries out `fabric.no_backward_sync`."""
+    """This carries out `fabric.no_backward_sync`, both within a replica and between replicas."""
 
     def no_backward_sync(self, module: Any, enabled: bool) -> AbstractContextManager[object]:
         return accumulating(module, module.no_sync) if enabled else nullcontext()
 
 
 class _OnlyReplica(nn.Module):
-    """Takes the place of DDP. Fabric applies its precision to methods other than `forward` only through a wrapper."""
+    """This wrapper takes DDP's place if there is one replica.
+
+    Fabric applies its precision to methods other than `forward` only through a wrapper.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
@@ -110,7 +115,10 @@ class SplitModelParallelStrategy(_SplitModules, ModelParallelStrategy):
         return self._split(super().setup_module(module))
 
     def load_checkpoint(self, path: Any, state: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """Fabric's own would put a loader's stored state in the loader's place, and leave the loader at its start."""
+        """Load a checkpoint, and resume any `shardwise.DataLoader` in `state`.
+
+        Fabric's own method would put a loader's stored state in the loader's place, and leave the loader at its start.
+        """
         given = state if isinstance(state, dict) else {}
         loaders = {key: one for key, one in given.items() if isinstance(one, DataLoader)}
         remainder = super().load_checkpoint(path, state, *args, **kwargs)

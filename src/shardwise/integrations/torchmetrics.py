@@ -1,4 +1,4 @@
-"""Metrics that count each replica once, without comparing the states of its ranks first."""
+"""This module makes metrics count each replica once, without comparing the states of its ranks first."""
 
 from typing import Any, TypeVar
 

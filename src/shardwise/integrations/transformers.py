@@ -1,4 +1,4 @@
-"""Transformers' Trainer, with each sequence split over several ranks."""
+"""This module has a subclass of Transformers' `Trainer` that splits each sequence over several ranks."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ from transformers import Trainer, TrainingArguments
 from shardwise._api.split.models import is_split
 from shardwise._errors import ShardError
 from shardwise._tensor.placements import Dim
-from shardwise.integrations._prepared import short_step_of
+from shardwise.integrations._prepared import samples_in_short_step
 from shardwise.integrations._replicas import Ranks
 from shardwise.integrations.accelerate import SplitAccelerator
 
@@ -36,17 +36,17 @@ class SplitTrainer(Trainer):
 
     _accelerator_class = SplitAccelerator
     _trims_evaluation = True
-    """Whether a short last step of evaluation stays short. Otherwise accelerate fills it up with repeats."""
+    """If this is true, a short last step of evaluation stays short. Otherwise accelerate fills it with repeats."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if cls.__module__ != _TRL and any(kind.__module__.startswith("trl.") for kind in cls.__mro__):
-            import_module(_TRL)._adopt(cls)
+            import_module(_TRL)._insert_split_base(cls)
 
     def __init__(self, *args: Any, dim: Dim = 1, ranks: Ranks = None, **kwargs: Any) -> None:
         self._split_dim, self._split_ranks, self._is_in_step = dim, ranks, False
         self._pools_tokens = False
-        """Whether the latest loss was divided by the tokens of all replicas."""
+        """This is true if the latest loss was divided by the tokens of all replicas."""
         super().__init__(*args, **kwargs)
 
     def create_accelerator_and_postprocess(self) -> None:
@@ -64,7 +64,7 @@ class SplitTrainer(Trainer):
         )
 
     def _gather_objects(self, data: Any) -> Any:
-        """A tensor comes back as a list of its rows, which Trainer would not join to those of the next step."""
+        """Gather as objects, but stack a tensor's rows again, or Trainer would not join them to the next step's."""
         found = self.accelerator.gather_for_metrics(data, use_gather_object=True)
         is_regular = isinstance(data, Tensor) and isinstance(found, list) and len({row.shape for row in found}) == 1
         return torch.stack([row.to(data.device) for row in found]) if is_regular else found
@@ -91,8 +91,11 @@ class SplitTrainer(Trainer):
 
     @contextmanager
     def _leaving_out_repeats(self) -> Iterator[bool]:
-        """Yields whether this step of evaluation is short. Gathers then skip a replica that has only a repeat."""
-        replicas, samples = self.accelerator._replicas, short_step_of(self.accelerator.gradient_state.active_dataloader)
+        """Have gathers skip a replica that has only a repeat, and yield whether this step of evaluation is short."""
+        replicas, samples = (
+            self.accelerator._replicas,
+            samples_in_short_step(self.accelerator.gradient_state.active_dataloader),
+        )
         batch_size = self.args.eval_batch_size // (replicas.count if self.accelerator.split_batches else 1)
         is_short = samples > 0 and self._trims_evaluation
         self.accelerator._has_only_a_repeat = samples <= replicas.number * batch_size if is_short else None
@@ -110,7 +113,7 @@ class SplitTrainer(Trainer):
         return super().get_total_train_batch_size(args) // self.accelerator._replicas.ranks
 
     def floating_point_ops(self, inputs: Any) -> int:
-        """Trainer adds up those of all ranks."""
+        """Return this rank's share of the FLOPs, since Trainer adds up those of all ranks."""
         return super().floating_point_ops(inputs) // self.accelerator._replicas.ranks
 
     def train(self, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""TRL's trainers, with each sequence split over several ranks."""
+"""This module has subclasses of TRL's trainers that split each sequence over several ranks."""
 
 import sys
 from collections.abc import Iterator
@@ -35,8 +35,8 @@ class _Accelerator(SplitAccelerator):
         return self._replicas.number
 
 
-class _Split(SplitTrainer):
-    """What all of TRL's trainers need beyond Transformers' own."""
+class _SplitTrlTrainer(SplitTrainer):
+    """This base class has what all of TRL's trainers need beyond `SplitTrainer`."""
 
     _accelerator_class = _Accelerator
 
@@ -48,7 +48,7 @@ class _Split(SplitTrainer):
             offload_pieces(self.maybe_activation_offload_context)
 
     def _precompute_ref_logps(self, *args: Any, **kwargs: Any) -> Any:
-        """DPO and KTO call this before the model has been prepared."""
+        """Split the model first, since DPO and KTO call this before it has been prepared."""
         self.accelerator._split(self.ref_model or self.model)
         return super()._precompute_ref_logps(*args, **kwargs)
 
@@ -78,7 +78,7 @@ class _Split(SplitTrainer):
             return by_rank[:: replicas.ranks].flatten(0, min(x.ndim, 1))
 
         def gather_object(items: list[Any]) -> Any:
-            return accelerate.utils.gather_object(items if replicas.leads else [])
+            return accelerate.utils.gather_object(items if replicas.is_first_rank else [])
 
         names = {kind.__module__ for kind in type(self).__mro__ if issubclass(kind, _SUPPORTED)}
         with ExitStack() as stack:
@@ -89,8 +89,8 @@ class _Split(SplitTrainer):
             yield
 
 
-class _SplitOnline(_Split):
-    """For the trainers that generate their own samples, in groups that may span replicas."""
+class _SplitOnlineTrainer(_SplitTrlTrainer):
+    """This is the base class of the trainers that generate their own samples, in groups that may span replicas."""
 
     _trims_evaluation = False
     """A replica finds its rewards among those of all by its number, so all need equally many samples."""
@@ -107,7 +107,7 @@ class _SplitOnline(_Split):
 
 
 def _count_replicas(args: Any, replicas: int) -> None:
-    """The config has derived one of `generation_batch_size` and `steps_per_generation` from the number of ranks."""
+    """Derive `generation_batch_size` or `steps_per_generation` from the replicas. The config has counted ranks."""
     if not hasattr(args, _HAS_OWN_BATCH):
         raise ShardError(
             f"This {type(args).__name__} has counted ranks where it must count replicas. Import "
@@ -135,7 +135,7 @@ _HAS_OWN_BATCH = "_shardwise_has_own_generation_batch"
 
 
 def _note_what_is_given(config: Any) -> None:
-    """Afterwards nothing else tells whether the user gave `generation_batch_size`, or the config derived it."""
+    """Have a config class record whether the user gave `generation_batch_size`, which nothing tells later."""
     derive = config.__post_init__
 
     @wraps(derive)
@@ -150,11 +150,11 @@ _note_what_is_given(GRPOConfig)
 _note_what_is_given(RLOOConfig)
 
 
-class SplitSFTTrainer(_Split, SFTTrainer):
+class SplitSFTTrainer(_SplitTrlTrainer, SFTTrainer):
     """TRL's `SFTTrainer`, which also takes the `dim` and `ranks` of `SplitTrainer`."""
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        """TRL gives the mean over this replica's tokens, and one process that over the whole step's."""
+        """Return the mean loss over the whole step's tokens, as one process does. TRL's is over this replica's."""
         loss, *others = super().prediction_step(model, inputs, *args, **kwargs)
         if self.accelerator.num_processes > 1:
             labels = inputs["shift_labels"] if "shift_labels" in inputs else inputs["labels"][..., 1:]
@@ -165,23 +165,23 @@ class SplitSFTTrainer(_Split, SFTTrainer):
         return loss, *others
 
 
-class SplitDPOTrainer(_Split, DPOTrainer):
+class SplitDPOTrainer(_SplitTrlTrainer, DPOTrainer):
     """TRL's `DPOTrainer`, which also takes the `dim` and `ranks` of `SplitTrainer`."""
 
 
-class SplitKTOTrainer(_Split, KTOTrainer):
+class SplitKTOTrainer(_SplitTrlTrainer, KTOTrainer):
     """TRL's `KTOTrainer`, which also takes the `dim` and `ranks` of `SplitTrainer`."""
 
 
-class SplitRewardTrainer(_Split, RewardTrainer):
+class SplitRewardTrainer(_SplitTrlTrainer, RewardTrainer):
     """TRL's `RewardTrainer`, which also takes the `dim` and `ranks` of `SplitTrainer`."""
 
 
-class SplitGRPOTrainer(_SplitOnline, GRPOTrainer):
+class SplitGRPOTrainer(_SplitOnlineTrainer, GRPOTrainer):
     """TRL's `GRPOTrainer`, which also takes the `dim` and `ranks` of `SplitTrainer`."""
 
 
-class SplitRLOOTrainer(_SplitOnline, RLOOTrainer):
+class SplitRLOOTrainer(_SplitOnlineTrainer, RLOOTrainer):
     """TRL's `RLOOTrainer`, which also takes the `dim` and `ranks` of `SplitTrainer`."""
 
 
@@ -196,8 +196,8 @@ _SPLIT = {
 _SUPPORTED = tuple(_SPLIT)
 
 
-def _adopt(cls: type) -> None:
-    """Give a class that inherits from `SplitTrainer` and from a trainer of TRL the class above as a base, or refuse."""
+def _insert_split_base(cls: type) -> None:
+    """Give a user's subclass of `SplitTrainer` and of a TRL trainer that trainer's split class as a base, or refuse."""
     nearest = next(kind for kind in cls.__mro__ if kind.__module__.startswith("trl."))
     if nearest not in _SPLIT:
         names = ", ".join(kind.__name__ for kind in _SPLIT)
@@ -205,7 +205,7 @@ def _adopt(cls: type) -> None:
             f"{cls.__name__} cannot split TRL's {nearest.__name__}, which would count ranks where it must count "
             f"replicas. Use one of {names}, whose split classes are in shardwise.integrations.trl."
         )
-    if not issubclass(cls, _Split):
+    if not issubclass(cls, _SplitTrlTrainer):
         bases = [base for base in cls.__bases__ if base is not SplitTrainer]
         bases.insert(next(i for i, base in enumerate(bases) if issubclass(base, nearest)), _SPLIT[nearest])
         cls.__bases__ = tuple(bases)

@@ -1,10 +1,10 @@
-"""Running a function on new local ranks, and comparing a split run with one process."""
+"""This module has `run`, which calls a function on new local ranks, and `check`, which compares with one process."""
 
 import math
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -32,6 +32,7 @@ from shardwise.testing._worker import pickled_by_value, without_tf32
 
 Result = TypeVar("Result")
 SPLITS = {"even": "chunk", "ragged": "filled", "empty": "empty"}
+"""This has the name in messages of each way to cut the inputs, with its kind for `sizes_for`."""
 
 
 def run(
@@ -42,11 +43,14 @@ def run(
     If a rank raises, dies or is still busy after `timeout` seconds, `RankError` has every rank's traceback or stack.
     """
     with RankPool(ranks if isinstance(ranks, int) else math.prod(ranks)) as pool:
-        return pool.run(_after_init, ranks, function, args, _rules_that_travel(), timeout=timeout)
+        return pool.run(_after_init, ranks, function, args, _picklable_rules(), timeout=timeout)
 
 
-def _rules_that_travel() -> list[tuple[Any, KernelRule | None]]:
-    """What cannot be pickled is no part of the job either, unless the ranks import it, and with it its rule."""
+def _picklable_rules() -> list[tuple[Any, KernelRule | None]]:
+    """Return the user's rules that can be sent to the ranks.
+
+    A kernel that cannot be pickled is no part of the job either, unless the ranks import it, and with it its rule.
+    """
     found = []
     for given in RULE_CALLS:
         with suppress(pickle.PicklingError, TypeError, RuntimeError):
@@ -87,21 +91,34 @@ def check(
     if not leaves_of(inputs):
         raise ValueError(f"check found no tensor to split in a {type(inputs).__name__}.")
     found = run(_on_rank, pickled_by_value((model, inputs)), dim, tolerance, ranks=ranks, timeout=timeout)
-    for rank, (difference, _, _) in enumerate(found):
+    raise_first_difference([own.difference for own in found])
+    return Report.of(found[0].whole, [own.split for own in found])
+
+
+def raise_first_difference(by_rank: Sequence[str]) -> None:
+    """Raise the difference from one process that the lowest rank has found, if any has."""
+    for rank, difference in enumerate(by_rank):
         if difference:
             raise AssertionError(f"{difference}\n(as rank {rank} saw it)")
-    return Report.of(found[0][1], [split for _, _, split in found])
 
 
-def _on_rank(job: bytes, dim: Dim, tolerance: float | None) -> tuple[str, Measured, Measured]:
-    """The first difference, and the costs of one process and of this rank."""
+class _CheckResult(NamedTuple):
+    """One rank reports the first difference, or "", and the costs of one process and of its own split run."""
+
+    difference: str
+    whole: Measured
+    split: Measured
+
+
+def _on_rank(job: bytes, dim: Dim, tolerance: float | None) -> _CheckResult:
+    """Compare and measure on one rank. `job` is the pickled model and inputs, so that each run gets fresh copies."""
     difference, whole = _compare(job, dim, tolerance), _run_whole(measure, job, dim)
     with _at_real_sizes(job, dim):
-        return difference, whole, _run(measure, job, dim, SPLITS["even"])
+        return _CheckResult(difference, whole, _run(measure, job, dim, SPLITS["even"]))
 
 
 def _compare(job: bytes, dim: Dim, tolerance: float | None) -> str:
-    """Every rank goes through all splits, since the others may have found nothing yet."""
+    """Return the first difference from one process, or "". Every rank runs all splits, as its peers need it to."""
     without_tf32()
     want, differences = _run_whole(Recording.of, job, dim), []
     for path, sizes in (("", nullcontext()), (" and the methods for real sizes", _at_real_sizes(job, dim))):
@@ -114,7 +131,10 @@ def _compare(job: bytes, dim: Dim, tolerance: float | None) -> str:
 
 @contextmanager
 def _at_real_sizes(job: bytes, dim: Dim) -> Iterator[None]:
-    """Nothing warns there, since some tensors count as large that would stay small at any size."""
+    """Lower the size thresholds, so that the job's inputs take the paths of large ones.
+
+    Gathers do not warn meanwhile, since some tensors count as large that would stay small at any size.
+    """
     lead = leaves_of(_split(pickle.loads(job)[1], dim, SPLITS["even"]), ShardTensor)[0]
     positions = math.prod(split.total for split in lead._spec.layout.splits)
     torch.compiler.reset()
@@ -123,7 +143,7 @@ def _at_real_sizes(job: bytes, dim: Dim) -> Iterator[None]:
 
 
 def _run_whole(step: Callable[[Any, Any, Any], Result], job: bytes, dim: Dim) -> Result:
-    """A `local_map` with a halo needs a split tensor. For that, the whole is one piece that has all the rows."""
+    """Run `step` as one process. A `local_map` with a halo needs a split tensor, and gets one piece with all rows."""
     try:
         return _run(step, job, dim, None)
     except ShardError as error:
@@ -133,13 +153,14 @@ def _run_whole(step: Callable[[Any, Any, Any], Result], job: bytes, dim: Dim) ->
 
 
 def as_call(inputs: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    """Return the arguments and keyword arguments that a tensor, a tuple or a dict of inputs stands for."""
     if isinstance(inputs, Mapping):
         return (), inputs
     return (inputs,) if isinstance(inputs, Tensor) else inputs, {}
 
 
 def _run(step: Callable[[Any, Any, Any], Result], job: bytes, dim: Dim, kind: Kind | None) -> Result:
-    """On fresh copies, which are split unless `kind` is None."""
+    """Run `step` on fresh copies of the model and its inputs, which are split unless `kind` is None."""
     model, inputs = pickle.loads(job)
     args, kwargs = as_call(_split(inputs, dim, kind))
     model = model.to(mesh_for("check", None).device_type) if isinstance(model, torch.nn.Module) else model
@@ -152,7 +173,7 @@ def _run(step: Callable[[Any, Any, Any], Result], job: bytes, dim: Dim, kind: Ki
 
 @contextmanager
 def _as_one_process() -> Iterator[None]:
-    """A model that `split` has wrapped leaves its inputs alone, as it does when another such model calls it."""
+    """Have a model that `split` has wrapped leave its inputs whole, as it does when another such model calls it."""
     before, SCOPE.in_model = SCOPE.in_model, True
     try:
         yield
@@ -169,8 +190,10 @@ def _split(inputs: Any, dim: Dim, kind: Kind | None) -> Any:
         if kind and (alone or all(d is None or -x.ndim <= d < x.ndim for d in dims)):
             dims = [d if d is None or not -x.ndim <= d < 0 else d + x.ndim for d in dims]
             axes = {d: [axis for axis, same in enumerate(dims) if same == d] for d in dims if d is not None}
-            sizes = {on[0]: sizes_for(x.shape[d], math.prod(map(mesh.size, on)), kind) for d, on in axes.items()}
-            x = shard(x, tuple(dims), sizes=sizes)  # type: ignore[arg-type]
+            sizes: dict[int | str, list[int]] = {
+                on[0]: sizes_for(x.shape[d], math.prod(map(mesh.size, on)), kind) for d, on in axes.items()
+            }
+            x = shard(x, tuple(dims), sizes=sizes)
         return x.requires_grad_(x.is_floating_point() or x.is_complex())
 
     inputs = map_leaves(leaf, inputs, dim)

@@ -1,4 +1,4 @@
-"""The memory, work and traffic of one real step, by module."""
+"""This module measures the memory, work and traffic of one real step, by module, for the report of `check`."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -29,48 +29,53 @@ _NO_WORK = ("empty", "_unsafe_view", "resize_", "set_", "_lazy_clone")
 
 
 class Cost(NamedTuple):
-    """What a module's own code, or a whole step, costs one rank in forward and backward."""
+    """This is what a module's own code, or a whole step, costs one rank in forward and backward."""
 
     memory: int = 0
-    """The most bytes that it has allocated and are in use at one time."""
+    """At most this many bytes that it has allocated are in use at one time."""
     work: int = 0
-    """The FLOPs of products, convolutions and attention, and one for each element of any other op."""
+    """This counts the FLOPs of products, convolutions and attention, and one for each element of any other op."""
     sent: int = 0
-    """Bytes, as `trace` counts them."""
+    """It sends this many bytes, as `trace` counts them."""
     collectives: int = 0
     gathers: int = 0
-    """Those that an op needed."""
+    """This many of the collectives were gathers that an op needed."""
 
 
 class Comparison(NamedTuple):
-    """The cost in one process, and the most that any rank had of each part of it."""
+    """This has the cost in one process, and the most that any rank had of each part of it."""
 
     whole: Cost
     split: Cost
 
 
-Measured = tuple[Cost, dict[str, Cost]]
-"""The cost of a step, and that of each module by name."""
+class Measured(NamedTuple):
+    """This is what one rank has measured: the cost of a step, and that of each module by name."""
+
+    total: Cost
+    modules: dict[str, Cost]
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """What `check` measured, with even pieces and on the path of real sizes."""
+    """This has what `check` measured, with even pieces and on the path of real sizes."""
 
     ranks: int
     total: Comparison
     modules: dict[str, Comparison]
-    """By name, starting with the one whose memory is largest when split."""
+    """This has each module's costs by name, starting with the one whose memory is largest when split."""
 
     @staticmethod
     def of(whole: Measured, ranks: Sequence[Measured]) -> "Report":
         names = dict.fromkeys(name for _, modules in (whole, *ranks) for name in modules)
         found = {
-            name: Comparison(whole[1].get(name, Cost()), _worst([own.get(name, Cost()) for _, own in ranks]))
+            name: Comparison(
+                whole.modules.get(name, Cost()), _largest_of_each([own.get(name, Cost()) for _, own in ranks])
+            )
             for name in names
         }
         modules = dict(sorted(found.items(), key=lambda item: -item[1].split.memory))
-        return Report(len(ranks), Comparison(whole[0], _worst([total for total, _ in ranks])), modules)
+        return Report(len(ranks), Comparison(whole.total, _largest_of_each([total for total, _ in ranks])), modules)
 
     def __repr__(self) -> str:
         shown = [item for i, item in enumerate(self.modules.items()) if i < _ROWS or item[1].split.gathers]
@@ -85,7 +90,7 @@ class Report:
         return f"{title} of one process.\n{table(rows, right=range(1, 7))}" + f"\nand {rest} more" * bool(rest)
 
 
-def _worst(costs: Sequence[Cost]) -> Cost:
+def _largest_of_each(costs: Sequence[Cost]) -> Cost:
     return Cost(*map(max, zip(*costs, strict=True)))
 
 
@@ -93,7 +98,9 @@ def _share(part: int, whole: int) -> str:
     return f"{part / whole:.2f}" if whole else "-"
 
 
-class _Meter(TorchDispatchMode):
+class _CostMeter(TorchDispatchMode):
+    """This dispatch mode charges each op's allocations and work to the module that runs it."""
+
     supports_higher_order_operators = unseen = True
 
     def __init__(self, sites: Sites) -> None:
@@ -133,7 +140,7 @@ def _with_memory(values: Any) -> list[Tensor]:
 def measure(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Measured:
     """Run forward and backward eagerly. The inputs and the weights are not counted, but their gradients are."""
     sites = Sites()
-    recorder, meter = Recorder(sites), _Meter(sites)
+    recorder, meter = Recorder(sites), _CostMeter(sites)
     args, kwargs = map_leaves(lambda x, _: x.clone(), (args, kwargs))  # a model may write to its input
     OBSERVERS.append(recorder)
     try:
@@ -152,10 +159,10 @@ def measure(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str,
     memory = Counter({site.module: count for site, count in meter.tracker.peak_of_each_site().items()})
     parts = memory, meter.work, sent, collectives, gathers
     modules = {name: Cost(*(part[name] for part in parts)) for counts in parts for name in counts}
-    return Cost(meter.tracker.peak()[1].total(), *(part.total() for part in parts[1:])), modules
+    return Measured(Cost(meter.tracker.peak()[1].total(), *(part.total() for part in parts[1:])), modules)
 
 
 def does_work(op: OpOverload) -> bool:
-    """Whether the op runs a kernel, as views and allocations do not."""
+    """Return whether the op runs a kernel, as views and allocations do not."""
     name = op.overloadpacket.__name__
     return op.namespace in ("aten", "shardwise") and not op.is_view and not any(word in name for word in _NO_WORK)

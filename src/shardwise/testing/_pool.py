@@ -1,4 +1,4 @@
-"""The parent's side of a pool: start ranks, hand them calls, and collect results or stacks."""
+"""This is the parent's side of a pool of ranks: it starts them, hands them calls, and collects results or stacks."""
 
 import atexit
 import contextlib
@@ -43,7 +43,7 @@ _STARTING = threading.Lock()
 
 @dataclass(frozen=True)
 class RankReport:
-    """How one rank's call ended, with its traceback or, if it crashed or hung, its stack."""
+    """This says how one rank's call ended, with its traceback or, if it crashed or hung, its stack."""
 
     outcome: Literal["returned", "raised", "crashed", "hung"]
     details: str = ""
@@ -190,7 +190,7 @@ class RankPool:
 
 @dataclass
 class _Rank:
-    """One process, and how its current call ended (`report` is None while it runs)."""
+    """This is one rank's process, and how its current call ended. `report` is None while that runs."""
 
     process: BaseProcess
     connection: Connection
@@ -244,7 +244,7 @@ def _describe_exit(process: BaseProcess) -> str:
 
 @contextlib.contextmanager
 def _main_hidden() -> Iterator[None]:
-    """Otherwise each rank would run the script again. What the script defines is pickled by value."""
+    """Hide `__main__`, or each rank would run the script again. What the script defines is pickled by value."""
     main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
     try:
         yield
@@ -254,7 +254,7 @@ def _main_hidden() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _environ_updated(changes: Mapping[str, str]) -> Iterator[None]:
-    """`multiprocessing` has no other way to give a new interpreter its environment."""
+    """Change the environment for a while, since `multiprocessing` has no other way to give a child its own."""
     before = {name: os.environ.get(name) for name in changes}
     os.environ.update(changes)
     try:

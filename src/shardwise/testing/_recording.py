@@ -1,4 +1,4 @@
-"""What a forward and backward pass gave at every module, and where two such passes first differ."""
+"""This module records what a forward and backward pass gave at every module, and finds where two first differ."""
 
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,37 +17,39 @@ from shardwise._tensor.deferred import Deferred
 from shardwise._tensor.nests import leaves_of, map_leaves
 
 TOLERANCES = {2: 2e-2, 4: 1e-4, 8: 1e-9}
-"""By the bytes of a real number."""
+"""This has the default tolerance, by the bytes in a real number of the dtype."""
 Values = dict[str, Any]
-"""Tensors by name, and None for one that cannot be had."""
+"""This has tensors by their names in messages, and None for one that no rank has whole."""
 
 
 @dataclass
-class Visit:
-    """One call of a module, or of the whole model."""
+class ModuleCall:
+    """This records one call of a module, or of the whole model."""
 
     name: str
     start: int
     values: Values = field(default_factory=dict)
-    """Of its outputs and buffers."""
-    given: Values = field(default_factory=dict)
-    """The gradients of its outputs."""
+    """These are its outputs and buffers."""
+    output_grads: Values = field(default_factory=dict)
+    """These are the gradients of its outputs."""
     gradients: Values = field(default_factory=dict)
-    """Those of its inputs and its own parameters."""
+    """These are the gradients of its inputs and of its own parameters."""
 
 
 @dataclass
 class Recording:
-    visits: list[Visit]
-    """In the order in which they ended."""
+    """This records one forward and backward pass of a model."""
+
+    calls: list[ModuleCall]
+    """The calls are in the order in which they ended."""
 
     @staticmethod
     def of(
         model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], needs_result: bool = True
     ) -> "Recording":
         names = {module: name for name, module in model.named_modules()} if isinstance(model, nn.Module) else {}
-        visits: list[Visit] = []
-        running: list[Visit] = []
+        calls: list[ModuleCall] = []
+        running: list[ModuleCall] = []
         called: set[nn.Module] = set()
 
         def enter(module: Any, inputs: Any) -> None:
@@ -55,22 +57,22 @@ class Recording:
                 return
             kind = type(module).__name__ if isinstance(module, nn.Module) else "function"
             name = "the model" if module is model else f"module {names[module]!r}" if module in names else "a module"
-            running.append(Visit(f"{name} ({kind})", len(visits) + len(running)))
+            running.append(ModuleCall(f"{name} ({kind})", len(calls) + len(running)))
             running[-1].gradients = _numbered("the gradient of input", inputs)
 
         def leave(module: Any, inputs: Any, result: Any) -> None:
             if _is_in_graph(module) or _on_pieces():
                 return
-            visit = running.pop()
-            state, visit.given = _numbered("output", result), _numbered("the gradient of output", result)
+            call = running.pop()
+            state, call.output_grads = _numbered("output", result), _numbered("the gradient of output", result)
             if isinstance(module, nn.Module):
                 called.add(module)
                 for prefix, part in _own_parts(module, "", called):
                     state |= {f"buffer {n!r}": x for n, x in part.named_buffers(prefix, False) if not is_lazy(x)}
                     weights = part.named_parameters(prefix, False)
-                    visit.gradients |= {f"the gradient of {n!r}": x for n, x in weights if not is_lazy(x)}
-            visit.values = {name: full(x.detach()).clone() for name, x in state.items()}
-            visits.append(visit)
+                    call.gradients |= {f"the gradient of {n!r}": x for n, x in weights if not is_lazy(x)}
+            call.values = {name: full(x.detach()).clone() for name, x in state.items()}
+            calls.append(call)
 
         enter(model, (args, kwargs))
         with register_module_forward_pre_hook(enter), register_module_forward_hook(leave):
@@ -81,24 +83,24 @@ class Recording:
             raise ValueError(f"check found no tensor to compare in the result, a {type(result).__name__}.")
         leave(model, None, result)
         after = _numbered("after the call, input", copies)
-        visits[-1].values |= {name: full(x.detach()).clone() for name, x in after.items()}
-        _differentiate(visits)
-        return Recording(visits)
+        calls[-1].values |= {name: full(x.detach()).clone() for name, x in after.items()}
+        _differentiate(calls)
+        return Recording(calls)
 
 
 def _is_in_graph(module: Any) -> bool:
-    """A compiled graph, or the body of a `cond`, is compared by the results of the module that calls it."""
+    """Return whether this runs in a compiled graph or a `cond`, which is compared by its caller's results instead."""
     return torch.compiler.is_compiling() or isinstance(module, torch.fx.GraphModule)
 
 
 def _on_pieces() -> bool:
-    """Inside `local_map` or a kernel that has a rule, a module sees this rank's rows only."""
+    """Return whether this is inside `local_map` or a kernel with a rule, where a module sees only local rows."""
     modules = local_map.__module__, Kernel.__module__
     return any(frame.f_globals.get("__name__") in modules for frame, _ in traceback.walk_stack(None))
 
 
 def _own_parts(module: nn.Module, prefix: str, called: set[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
-    """With the submodules that have no visit of their own, such as a `ParameterList`."""
+    """Yield the module, and the submodules that have no call of their own, such as a `ParameterList`."""
     yield prefix, module
     for name, child in module.named_children():
         if child not in called:
@@ -109,12 +111,12 @@ def _numbered(name: str, values: Any) -> Values:
     return {f"{name} {i}": x for i, x in enumerate(leaves_of(values))}
 
 
-def _differentiate(visits: list[Visit]) -> None:
-    """Put each tensor's gradient in its place, for a weighted sum of the model's outputs."""
+def _differentiate(calls: list[ModuleCall]) -> None:
+    """Backpropagate a weighted sum of the model's outputs, and replace each recorded tensor by its gradient."""
     generator = torch.Generator().manual_seed(0)
-    outputs = [full(y) for y in visits[-1].given.values() if y.requires_grad]
+    outputs = [full(y) for y in calls[-1].output_grads.values() if y.requires_grad]
     weights = [torch.randn(y.shape, dtype=y.dtype, generator=generator, device="cpu").to(y.device) for y in outputs]
-    tables = [table for visit in visits for table in (visit.given, visit.gradients)]
+    tables = [table for call in calls for table in (call.output_grads, call.gradients)]
     for table in tables:  # no rank has the whole gradient of a deferred tensor, so the weights behind it stand for that
         for name in [name for name, x in table.items() if type(x) is Deferred]:
             table[name] = None
@@ -136,16 +138,20 @@ def _differentiate(visits: list[Visit]) -> None:
 
 
 def first_difference(got: Recording, want: Recording, tolerance: float | None) -> str:
-    """Forward, the first module whose result differs. Else the first that backward reaches right and leaves wrong."""
-    for ours, theirs in zip(got.visits, want.visits, strict=False):
+    """Describe the first module whose result differs, or return "" if the recordings agree.
+
+    If all results agree, that is the first module that backward reaches with right gradients and leaves with wrong
+    ones.
+    """
+    for ours, theirs in zip(got.calls, want.calls, strict=False):
         if ours.name != theirs.name:
             return f"{ours.name} ran where one process runs {theirs.name}."
         for problem in _problems(ours.values, theirs.values, tolerance, 0):
             return f"{ours.name} is the first to differ from one process: {problem}."
     # Gradients that cancel, as a bias's before a norm does, are rounding noise on the scale of the others.
-    floor = max((_largest(x) for visit in want.visits for x in visit.gradients.values()), default=0) / 10
-    for ours, theirs in sorted(zip(got.visits, want.visits, strict=True), key=lambda pair: -pair[0].start):
-        if ours is got.visits[-1] or not any(_problems(ours.given, theirs.given, tolerance, floor)):
+    floor = max((_largest(x) for call in want.calls for x in call.gradients.values()), default=0) / 10
+    for ours, theirs in sorted(zip(got.calls, want.calls, strict=True), key=lambda pair: -pair[0].start):
+        if ours is got.calls[-1] or not any(_problems(ours.output_grads, theirs.output_grads, tolerance, floor)):
             for problem in _problems(ours.gradients, theirs.gradients, tolerance, floor):
                 return f"{ours.name} is the first to differ from one process in backward: {problem}."
     return ""

@@ -1,4 +1,4 @@
-"""Checking what a rule says against the kernel on whole tensors."""
+"""This module has `check_rule`, which compares a kernel under its rule with the same kernel on whole tensors."""
 
 from collections.abc import Callable
 from itertools import product
@@ -13,12 +13,13 @@ from shardwise._errors import ShardError
 from shardwise._ops.spatial.custom_padding import paddings_planned
 from shardwise._runtime.start import mesh_for
 from shardwise._tensor.nests import leaves_of, map_leaves
-from shardwise.testing._checking import SPLITS, as_call, run
+from shardwise.testing._checking import SPLITS, as_call, raise_first_difference, run
 from shardwise.testing._recording import Recording, first_difference
 from shardwise.testing._splits import split
 from shardwise.testing._worker import without_tf32
 
-Place = tuple[int, int]
+TensorDim = tuple[int, int]
+"""This is the number of a tensor among the inputs, and one of its dims."""
 
 
 def check_rule(
@@ -28,7 +29,7 @@ def check_rule(
     ranks: int = 3,
     tolerance: float | None = None,
     timeout: float | None = 300,
-) -> list[Place]:
+) -> list[TensorDim]:
     """Raise AssertionError unless a kernel that has a rule gives one process's values, writes and gradients.
 
     `kernel` is what was given to `rule`, a module of such a class, or any function that calls one. Each dim of each
@@ -38,9 +39,7 @@ def check_rule(
     """
     kernel = kernel.apply if isinstance(kernel, type) and issubclass(kernel, torch.autograd.Function) else kernel
     found = run(_on_rank, (kernel, inputs), tolerance, ranks=ranks, timeout=timeout)
-    for rank, (difference, _, _) in enumerate(found):
-        if difference:
-            raise AssertionError(f"{difference}\n(as rank {rank} saw it)")
+    raise_first_difference([difference for difference, _, _ in found])
     _, places, refusals = found[0]
     if not places:
         cause = refusals[0] if refusals else "No kernel with a rule was called on a split tensor."
@@ -48,8 +47,8 @@ def check_rule(
     return places
 
 
-def _on_rank(job: tuple[Any, Any], tolerance: float | None) -> tuple[str, list[Place], list[str]]:
-    """The first difference, the splits that ran on pieces, and why the others did not."""
+def _on_rank(job: tuple[Any, Any], tolerance: float | None) -> tuple[str, list[TensorDim], list[str]]:
+    """Return the first difference, the splits that ran on pieces, and the reasons why the others did not."""
     without_tf32()
     kernel, inputs = job
     mesh = mesh_for("check_rule", None)
@@ -57,7 +56,7 @@ def _on_rank(job: tuple[Any, Any], tolerance: float | None) -> tuple[str, list[P
     inputs = map_leaves(lambda x, _: x.detach().to(mesh.device_type), inputs)
     tensors = leaves_of(inputs)
 
-    def record(place: Place | None, kind: str, with_gradients: bool) -> Recording:
+    def record(place: TensorDim | None, kind: str, with_gradients: bool) -> Recording:
         def leaf(x: Tensor, _: Any) -> Tensor:
             x = split(x, mesh, place[1], kind) if place and x is tensors[place[0]] else x.clone()
             return x.requires_grad_(with_gradients and (x.is_floating_point() or x.is_complex()))

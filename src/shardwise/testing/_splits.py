@@ -1,4 +1,4 @@
-"""Cutting a tensor into pieces, with no help from the code under test."""
+"""This module cuts a tensor into pieces for a check, with no help from the code under test."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,11 +12,11 @@ from torch.distributed.tensor import Replicate, Shard
 from shardwise._tensor import ShardTensor
 
 Kind = str | Callable[[int, int], list[int]]
-"""A kind that `sizes_for` knows, or a function of the total and the number of pieces."""
+"""A kind is a name that `sizes_for` knows, or a function of the total and the number of pieces."""
 
 
 def sizes_for(total: int, count: int, kind: Kind) -> list[int]:
-    """`count` sizes that add up to `total`.
+    """Return `count` sizes that add up to `total`.
 
     "chunk" gives `torch.chunk`'s. "ragged" gives unequal ones, and "filled" does so with none rounded down to zero.
     "empty" leaves the first rank nothing, and "last" the last.
@@ -36,7 +36,7 @@ def sizes_for(total: int, count: int, kind: Kind) -> list[int]:
 
 
 def split(whole: Tensor, mesh: DeviceMesh, dims: int | Sequence[int | None] | None, kind: Kind = "ragged") -> Tensor:
-    """A leaf ShardTensor with the values of `whole`.
+    """Return a leaf ShardTensor with the values of `whole`.
 
     `dims` has a dim or None for each mesh dim. One dim stands for all mesh dims.
     """

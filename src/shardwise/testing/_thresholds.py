@@ -1,4 +1,8 @@
-"""The one way to lower the sizes at which shardwise changes its method, so that small tensors go as large ones do."""
+"""This module lists and lowers the sizes at which shardwise changes its method, so that small tensors go as large ones
+do.
+
+A new threshold belongs in `_NAMES`, and in `as_at_real_sizes` if `check` should take its other path.
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -55,7 +59,7 @@ LONG_SEQUENCES |= {"CPU_CALL": 64, "DEVICE_CALL": 64}
 """With these, attention over some tens of tokens gets the blocks, tiles and moves of a long sequence."""
 
 
-def _homes(name: str) -> list[ModuleType]:
+def _modules_with(name: str) -> list[ModuleType]:
     homes = [module for module, names in _NAMES.items() if name in names.split()]
     if not homes:
         raise KeyError(f"{name} is no size threshold of shardwise's.")
@@ -77,7 +81,7 @@ def thresholds(**values: int) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(_forget_programs)
         for name, value in values.items():
-            for module in _homes(name):
+            for module in _modules_with(name):
                 stack.enter_context(patch.object(module, name, value))
         config: Any = torch.compiler.config
         stack.enter_context(config.patch(cache_key_tag=f"{config.cache_key_tag}{values}"))
@@ -86,7 +90,7 @@ def thresholds(**values: int) -> Iterator[None]:
 
 
 def as_at_real_sizes(positions: int) -> dict[str, int]:
-    """The thresholds with which a split of so many tokens, pixels or nodes goes the way of a real one.
+    """Return the thresholds with which a split of so many tokens, pixels or nodes goes the way of a real one.
 
     A tensor with more than one float for each position is then large, and a few numbers for each channel are not.
     """
@@ -98,4 +102,4 @@ def as_at_real_sizes(positions: int) -> dict[str, int]:
     # A few tiles, as in a real call, and not thousands of small ones.
     tile_sizes = ["CPU_CALL", "DEVICE_CALL", "CPU_TILE", "DEVICE_TILE", "CPU_STRIP", "DEVICE_STRIP"]
     values |= dict.fromkeys(tile_sizes, max(positions**2 // 8, 64))
-    return {name: min(value, getattr(_homes(name)[0], name)) for name, value in values.items()}
+    return {name: min(value, getattr(_modules_with(name)[0], name)) for name, value in values.items()}

@@ -1,4 +1,4 @@
-"""The rank's side of a pool: join the process group, then run calls until stopped."""
+"""This is the rank's side of a pool: it joins the process group, and then runs calls until it is stopped."""
 
 import faulthandler
 import io
@@ -29,7 +29,7 @@ _device_type = "cpu"
 
 
 def pickled_by_value(value: Any) -> bytes:
-    """Lambdas, and what a script defines, reach a rank only this way."""
+    """Pickle with cloudpickle, which is the only way for lambdas and a script's own definitions to reach a rank."""
     import cloudpickle
 
     class Pickler(cloudpickle.Pickler):
@@ -44,7 +44,7 @@ def pickled_by_value(value: Any) -> bytes:
 
 @dataclass(frozen=True)
 class Launch:
-    """What all ranks of one start of a pool share."""
+    """These are the settings that all ranks of one start of a pool share."""
 
     size: int
     device_type: str
@@ -58,12 +58,12 @@ class Launch:
 
 
 def rank_device() -> str:
-    """The type of device that this rank's pool runs on. Outside a pool, "cpu"."""
+    """Return the type of device that this rank's pool runs on, or "cpu" outside a pool."""
     return _device_type
 
 
 def without_tf32() -> None:
-    """For comparisons. With TF32 a GPU rounds float32 products to 10 bits, and differently for each shape."""
+    """Turn TF32 off for a comparison. It rounds float32 products to 10 bits, and differently for each shape."""
     torch.backends.cuda.matmul.allow_tf32 = False
     # Importing torch's operator database forbids assigning to cuDNN's flags.
     torch.backends.cudnn.set_flags(_allow_tf32=False, _fp32_precision=None)
@@ -93,7 +93,7 @@ def serve(rank: int, launch: Launch, connection: Connection) -> None:
 
 
 def join_group(launch: Launch) -> None:
-    """The first call on every rank, so that a failure to start is reported like any other."""
+    """Join the process group. This is each rank's first call, so that a failure is reported like any other."""
     global _device_type
     rank = int(multiprocessing.current_process().name.removeprefix("rank-"))
     _device_type = launch.device_type

@@ -133,7 +133,9 @@ class StreamedBatches(IterableDataset[CutBatch]):
 
 def start_worker(users: Callable[[int], None] | None, worker: int) -> None:
     """Start a worker of torch's loader, and call the user's `worker_init_fn` with the user's dataset in view."""
-    show_dataset(get_worker_info().dataset.batches.dataset)  # type: ignore[union-attr]
+    info = get_worker_info()
+    assert info is not None and isinstance(info.dataset, IndexedBatches | StreamedBatches)
+    show_dataset(info.dataset.batches.dataset)
     if users is not None:
         users(worker)
 

@@ -1,4 +1,7 @@
-"""causal-conv1d, as a package, as a hub kernel, and inside the hub's mamba-ssm. A piece needs the rows before it."""
+"""These rules cover causal-conv1d, as a package, as a hub kernel, and inside the hub's mamba-ssm.
+
+The convolution is causal, so each piece needs a halo of the rows before it.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,14 +18,18 @@ _INTERFACE = "*causal_conv1d*.causal_conv1d_interface"
 
 
 def causal_halo(weight: Tensor, dilation: int | None = None) -> dict[str, tuple[int, int]]:
-    """Every rank gets the initial state too. On later ranks it only affects the halo's rows, which are cropped."""
+    """Return the halo of a causal convolution with this weight.
+
+    Every rank gets the initial state too. On later ranks it only affects the halo's rows, which are cropped.
+    """
     return {"t": ((weight.shape[-1] - 1) * (dilation or 1), 0)}
 
 
 def last_rows(x: Tensor, count: int, earlier: Tensor | None, cu_seqlens: Tensor | None = None) -> Tensor:
-    """The last `count` rows of each sequence in `x`, which is (batch, time, channels). They are a convolution's state.
+    """Return the last `count` rows of each sequence in `x`, which are the state of a convolution.
 
-    A shorter sequence is preceded by rows of `earlier`, which has the result's shape, or else by zeros.
+    `x` is (batch, time, channels). A shorter sequence is preceded by rows of `earlier`, which has the result's shape,
+    or else by zeros.
     """
     bounds = torch.arange(2, device=x.device) * x.shape[1] if cu_seqlens is None else full(cu_seqlens).long()
     rows = bounds[1:, None] + torch.arange(-count, 0, device=x.device)
@@ -60,7 +67,10 @@ def _convolve(call: KernelCall) -> Any:
     "causal_conv1d_fn", "x: b t _, weight: _ _, bias: _, seq_idx: b t, initial: b _ _ -> b t _", halo=causal_halo
 )
 def channels_last(run: Callable[..., Any], x: Any, weight: Tensor, bias: Any, seq_idx: Any, initial: Any) -> Any:
-    """The kernel takes `seq_idx` and states only with the channels last in memory, and strides that 8 divides."""
+    """Convolve with the channels last in memory.
+
+    Only then, with strides that 8 divides, does it take `seq_idx` and states.
+    """
     x, initial = [y if y is None else y.reshape(-1).view(y.shape).mT for y in (x, initial)]
     return run(x=x, weight=weight, bias=bias, seq_idx=seq_idx, initial_states=initial).mT
 

@@ -1,4 +1,4 @@
-"""Cut-cross-entropy's `linear_cross_entropy`, with its Triton kernels and with `impl="torch_compile"`."""
+"""These rules cover cut-cross-entropy's `linear_cross_entropy`, in Triton and with `impl="torch_compile"`."""
 
 from typing import Any
 
@@ -17,7 +17,10 @@ _SUM = KernelRule("e: n _, c: _ _, targets: n ->", summed="n")
 @register_handler("cut_cross_entropy.cce:cce_linear_cross_entropy", f"{_SIGNATURE} filter_eps")
 @register_handler("cut_cross_entropy.torch_compile:torch_compile_linear_cross_entropy", _SIGNATURE)
 def _loss(call: KernelCall) -> Any:
-    """A token's target may lie on the next rank, so the targets are shifted here."""
+    """Compute the loss on each rank's tokens.
+
+    A token's target may lie on the next rank, so targets are shifted here.
+    """
     e, targets, ignored, shift = call["e"], call["targets"], call["ignore_index"], call["shift"]
     if call["reduction"] not in ("none", "sum", "mean") or shift not in (False, True):
         return call.run_whole("shardwise has no rule for this reduction or this shift")

@@ -1,5 +1,10 @@
-"""flash-attn 2, 3 and 4, as packages and as kernels from the hub."""
+"""These rules cover flash-attn 2, 3 and 4, as packages and as kernels from the hub.
 
+The handler of versions 2 and 3 exchanges heads for tokens if it can, and otherwise runs ring attention on the library's
+own kernels. Version 4, and calls with an argument that the handler cannot split, use the rules by heads.
+"""
+
+import math
 import sys
 from typing import Any
 
@@ -10,6 +15,7 @@ from shardwise._api.kernels.attention import are_attention_operands, without_def
 from shardwise._api.kernels.call import KernelCall
 from shardwise._api.kernels.table import register_handler, register_rule
 from shardwise._graph.library import graph_call
+from shardwise._layout import Split
 from shardwise._layout.sizes import guard_or_false
 from shardwise._ops.attention.blockwise import AttentionConfig
 from shardwise._ops.attention.external_kernels import attend_with_kernel, from_whole_sequences, to_whole_sequences
@@ -17,9 +23,11 @@ from shardwise._ops.attention.flash_attn import FlashKernel, always_returns_lse,
 from shardwise._ops.attention.masks import Unmasked
 from shardwise._ops.attention.varlen import DocumentMask, WindowMask
 from shardwise._tensor.conversions import full
+from shardwise._tensor.core import ShardTensor
+from shardwise._tensor.local import redistributed
 
 _INTERFACE = "*flash_attn_interface"
-"""It is a top-level module in flash-attn 3, and is in a package with a generated name in a hub kernel."""
+"""This module is at the top level in flash-attn 3, and in a package with a generated name in a hub kernel."""
 _BOUNDS = "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"
 _COMMON = "softmax_scale causal window_size softcap"
 _IN_TILES = "deterministic? return_attn_probs? num_splits? pack_gqa? sm_margin? s_aux?"
@@ -47,10 +55,11 @@ def _attention(call: KernelCall) -> Any:
         return NotImplemented
     if call["q"].ndim != token + 3 or not are_attention_operands(call["q"], call["k"], call["v"], token):
         return NotImplemented
-    return without_deferral(_attended, call, token)
+    return without_deferral(_attend_split, call, token)
 
 
-def _attended(call: KernelCall, token: int) -> Any:
+def _attend_split(call: KernelCall, token: int) -> Any:
+    """Attend over whole sequences after an exchange of heads, or else by ring attention."""
     (q, k, v), sinks, module = (call[name] for name in "qkv"), call.get("s_aux"), call.kernel.original.__module__
     left, right = call["window_size"][0], 0 if call["causal"] else call["window_size"][1]
     window_span = left + right + 1 if min(left, right) >= 0 else -1
@@ -69,7 +78,7 @@ def _attended(call: KernelCall, token: int) -> Any:
     with_lse = always_returns_lse(module, q.device) if asked is None else bool(asked)
     settings = module, call["softcap"], bool(call.get("deterministic")), call.get("sm_margin", 0)
     starts = list(bounds.values())[:2]
-    out, *lse = _in_tiles(
+    out, *lse = _ring_attention(
         [q, k, v], starts, sinks, settings, call["softmax_scale"], (left, right, window_span), with_lse
     )
     if with_lse and "dropout_p" in call.arguments:  # flash-attn 2 has +inf for a row without keys
@@ -78,12 +87,12 @@ def _attended(call: KernelCall, token: int) -> Any:
 
 
 def sinks_for(module: str, sinks: Tensor | None) -> list[Tensor]:
-    """Any sinks. Where the library gives them no gradient, the sum over the ranks must not make one of zeros."""
+    """Return a list of any sinks, detached if the library gives them no gradient. A sum over ranks would give zeros."""
     return [] if sinks is None else [sinks.detach() if is_known(module) else sinks]
 
 
 @graph_call
-def _in_tiles(
+def _ring_attention(
     operands: list[Tensor],
     starts: list[Tensor],
     sinks: Tensor | None,
@@ -92,7 +101,7 @@ def _in_tiles(
     window: tuple[int, int, int],
     with_lse: bool,
 ) -> list[Tensor]:
-    """The result and any log-sum-exp."""
+    """Return the result of attention in blocks on the library's kernel, and the log-sum-exp if it is wanted."""
     # The conversions fix numbers that Dynamo has made symbolic.
     (module, softcap, deterministic, margin), (left, right, window_span) = settings, map(int, window)
     kernel, token = FlashKernel(module, float(softcap), deterministic, int(margin)), 0 if starts else 1
@@ -103,8 +112,8 @@ def _in_tiles(
     return [out, *(x.detach() for x in lse)]  # the libraries ignore its gradient
 
 
-def _unpacked(call: KernelCall) -> Any:
-    """The functions that take q, k and v in one tensor, or k and v, run the same kernels as those that do not."""
+def _unpack_and_attend(call: KernelCall) -> Any:
+    """Split a packed qkv or kv, and call the function for separate tensors, which runs the same kernels."""
     arguments, module = dict(call.arguments), sys.modules[call.kernel.original.__module__]
     if "kv" in arguments:
         operands = [arguments.pop("q"), *arguments.pop("kv").unbind(-3)]
@@ -136,4 +145,37 @@ for _name, _operands in {
     "varlen_qkvpacked": "qkv cu_seqlens max_seqlen",
     "varlen_kvpacked": f"q kv {' '.join(_BOUNDS)}",
 }.items():
-    register_handler(f"{_INTERFACE}:flash_attn_{_name}_func", f"{_operands} {_OPTIONS}")(_unpacked)
+    register_handler(f"{_INTERFACE}:flash_attn_{_name}_func", f"{_operands} {_OPTIONS}")(_unpack_and_attend)
+
+
+# Putting the padding back after a kernel for packed sequences.
+
+
+@register_handler(
+    "transformers.modeling_flash_attention_utils:_pad_input flash_attn.bert_padding:pad_input",
+    "hidden_states indices batch seqlen",
+)
+def _pad(call: KernelCall) -> Any:
+    rows, indices = call["hidden_states"], full(call["indices"])
+    if not isinstance(rows, ShardTensor) or not rows._spec.layout.on(0) or not len(indices):
+        return call.run(indices=indices)
+    return scatter_rows(rows, indices, call["batch"], call["seqlen"])
+
+
+def scatter_rows(rows: Tensor, indices: Tensor, *shape: int) -> Tensor:
+    """Return zeros with these first dims, and `rows` at the flat `indices`. Each rank looks up its own part's rows."""
+    numbers = torch.arange(len(indices), device=rows.device)
+    sources = split_indices_like(
+        rows, numbers.new_full((math.prod(shape),), -1).index_put_((indices,), numbers).view(shape)
+    )
+    return rows[sources.clamp(min=0)].masked_fill(sources[(..., *[None] * (rows.ndim - 1))] < 0, 0)
+
+
+@graph_call
+def split_indices_like(x: Tensor, indices: Tensor) -> Tensor:
+    """Split the last dim of `indices` evenly over the ranks that split `x`, so that the rows it picks are split."""
+    if type(x) is not ShardTensor or not x._spec.layout.splits:
+        return indices
+    layout = x._spec.layout.reduced
+    split = Split.chunked(indices.ndim - 1, tuple(sorted(layout.split_axes)), indices.shape[-1], layout.mesh)
+    return redistributed(indices, layout.with_splits([split]))

@@ -1,4 +1,4 @@
-"""mamba_ssm, as a package and as a hub kernel.
+"""These rules cover mamba_ssm, as a package and as a hub kernel.
 
 Two of its kernels are a whole layer, in which no dim is free throughout. They are taken apart into the library's own
 convolution, scan and norm, each of which has a rule.
@@ -25,7 +25,10 @@ _SELECTIVE_SCAN = ScanHandler(
 
 @register_handler(f"{_MAMBA}:selective_scan_fn", "u delta A B C D z delta_bias delta_softplus return_last_state")
 def _selective_scan(call: KernelCall) -> Any:
-    """The kernel takes no initial state, so the ranks exchange channels. `B` and `C` may lack the dim of groups."""
+    """Scan after an exchange of channels, as the kernel takes no initial state.
+
+    `B` and `C` may lack a dim of groups.
+    """
     B, C = [x.unsqueeze(1) if x.ndim == 3 else x for x in (call["B"], call["C"])]
     return _SELECTIVE_SCAN(call.with_arguments(B=B, C=C))
 
@@ -70,8 +73,8 @@ register_rule(
 )
 
 
-def _neighbours(call: KernelCall, *names: str) -> list[Any]:
-    """Functions of the kernel's own module, so that a hub kernel goes on with its own build. A missing one is None."""
+def _module_functions(call: KernelCall, *names: str) -> list[Any]:
+    """Return functions of the kernel's own module, or None for each it lacks, so that a hub kernel keeps its build."""
     return [call.kernel.original.__globals__.get(name) for name in names]
 
 
@@ -80,7 +83,7 @@ _MAMBA2_PARTS = "causal_conv1d_fn", "mamba_chunk_scan_combined", "rmsnorm_fn"
 _UNFUSED_ARE_MISSING = "its module lacks the unfused kernels into which shardwise takes it apart"
 
 
-def _recomputed(name: str, layer: Callable[[KernelCall, Tensor], Any], call: KernelCall) -> Any:
+def _checkpointed(name: str, layer: Callable[[KernelCall, Tensor], Any], call: KernelCall) -> Any:
     """Run `layer` on the argument `name`, and save only that for backward.
 
     A fused kernel recomputes much of its work too. Its parts would save more than twice as much as it does.
@@ -95,17 +98,17 @@ def _recomputed(name: str, layer: Callable[[KernelCall, Tensor], Any], call: Ker
     " B_proj_bias C_proj_bias delta_softplus checkpoint_lvl b_rms_weight c_rms_weight dt_rms_weight b_c_dt_rms_eps",
 )
 def _mamba_layer(call: KernelCall) -> Any:
-    if None in _neighbours(call, *_MAMBA_PARTS):
+    if None in _module_functions(call, *_MAMBA_PARTS):
         return call.run_whole(_UNFUSED_ARE_MISSING)
     # The kernel's backward leaves these norms out, so its gradients are not those of its parts.
     rare = [call.get(name) for name in ("B", "C", "b_rms_weight", "c_rms_weight", "dt_rms_weight")]
     if call["A"].is_complex() or any(x is not None for x in rare):
         return call.run_whole("shardwise cannot take it apart with a complex A, a constant B or C, or RMS norms")
-    return _recomputed("xz", _mamba_in_parts, call)
+    return _checkpointed("xz", _mamba_in_parts, call)
 
 
 def _mamba_in_parts(call: KernelCall, xz: Tensor) -> Any:
-    convolve, scan = _neighbours(call, *_MAMBA_PARTS)
+    convolve, scan = _module_functions(call, *_MAMBA_PARTS)
     A, to_delta = call["A"], call["delta_proj_weight"]
     x, z = xz.chunk(2, 1)
     x = convolve(x, call["conv1d_weight"].squeeze(1), call["conv1d_bias"], activation="silu")
@@ -123,13 +126,13 @@ def _mamba_in_parts(call: KernelCall, xz: Tensor) -> Any:
     " activation rmsnorm_weight rmsnorm_eps outproj_weight outproj_bias headdim ngroups norm_before_gate",
 )
 def _mamba2_layer(call: KernelCall) -> Any:
-    if None in _neighbours(call, *_MAMBA2_PARTS):
+    if None in _module_functions(call, *_MAMBA2_PARTS):
         return call.run_whole(_UNFUSED_ARE_MISSING)
-    return _recomputed("zxbcdt", _mamba2_in_parts, call)
+    return _checkpointed("zxbcdt", _mamba2_in_parts, call)
 
 
 def _mamba2_in_parts(call: KernelCall, given: Tensor) -> Any:
-    convolve, scan, norm = _neighbours(call, *_MAMBA2_PARTS)
+    convolve, scan, norm = _module_functions(call, *_MAMBA2_PARTS)
     weight, D, groups = call["conv1d_weight"], call["D"], call["ngroups"]
     heads, convolved, norm_weight = D.shape[0], weight.shape[0], call["rmsnorm_weight"]
     width = heads * (call["headdim"] if D.ndim == 1 else D.shape[1])

@@ -1,4 +1,4 @@
-"""MONAI's sliding-window inference on a split volume. The ranks take its batches of windows in turn, and whole.
+"""This handler runs MONAI's sliding-window inference on a split volume. The ranks take whole windows in turn.
 
 A round has one exchange that brings each rank its windows, and one for each result, which goes back to the volume's
 owners. All ranks call the predictor in every round, so one that is under FSDP2 finds its peers.
@@ -34,25 +34,31 @@ _PARAMETERS = (
 
 @register_handler("monai.inferers.utils:sliding_window_inference", _PARAMETERS)
 def _sliding_window_inference(call: KernelCall) -> Any:
-    if _fits(call):
+    if _can_take_whole_windows(call):
         # A function does not show its modules until it calls them.
         is_module = isinstance(call["predictor"], nn.Module)
-        with suppress(_Training), nullcontext() if is_module else register_module_forward_pre_hook(_stop_if_training):
+        with (
+            suppress(_NeedsAllWindows),
+            nullcontext() if is_module else register_module_forward_pre_hook(_stop_if_training),
+        ):
             return _by_whole_windows(call)
     return NotImplemented
 
 
-class _Training(Exception):
+class _NeedsAllWindows(Exception):
     """The predictor has reached a layer that must see all windows on all ranks."""
 
 
 def _stop_if_training(module: nn.Module, _: Any) -> None:
     if module.training and (getattr(module, "track_running_stats", False) or "Dropout" in type(module).__name__):
-        raise _Training
+        raise _NeedsAllWindows
 
 
-def _fits(call: KernelCall) -> bool:
-    """In any other call each window stays split, which also gives gradients, random draws and running statistics."""
+def _can_take_whole_windows(call: KernelCall) -> bool:
+    """Return whether ranks can run the predictor on windows of their own.
+
+    In any other call each window stays split, which also gives gradients, random draws and running statistics.
+    """
     x, predictor, roi = call["inputs"], call["predictor"], call["roi_size"]
     others = [value for name, value in call.arguments.items() if name != "inputs"]
     if isinstance(module := getattr(predictor, "__self__", predictor), nn.Module):
@@ -73,7 +79,7 @@ def _fits(call: KernelCall) -> bool:
 
 
 class _Blend:
-    """This rank's piece of one of the results, which may have another resolution than the volume."""
+    """This adds up this rank's piece of one of the results, which may have another resolution than the volume."""
 
     def __init__(self, x: Tensor, layout: Layout, roi: tuple[int, ...], result: Tensor) -> None:
         self.channels = result.shape[1]
@@ -162,7 +168,7 @@ def _by_whole_windows(call: KernelCall) -> Any:
 
 
 def _padded(call: KernelCall, monai: Any, roi: tuple[int, ...]) -> Any:
-    """A volume that is smaller than a window along some dim is padded on both sides, and its results are cropped."""
+    """Pad a volume that is smaller than a window along some dim on both sides, run it, and crop its results."""
     x = call["inputs"]
     missing = [max(n - size, 0) for n, size in zip(roi, x.shape[2:], strict=True)]
     margins = [margin for n in reversed(missing) for margin in (n // 2, n - n // 2)]

@@ -1,6 +1,7 @@
-"""The graph layers of neuraloperator, as in GINO. Each rank has its own queries, and the edges that end in them.
+"""These rules cover the graph layers of neuraloperator, as in GINO.
 
-The integral transform between the search and the sum needs no row: it is look-ups and pointwise layers.
+Each rank has its own queries, and the edges that end in them. The integral transform between the search and the sum
+needs no entry: it is look-ups and pointwise layers.
 """
 
 from typing import Any
@@ -42,7 +43,7 @@ def _neighbor_search(call: KernelCall) -> Any:
 @register_handler("neuralop.layers.segment_csr:segment_csr", "src indptr reduction use_scatter")
 @torch.compiler.disable
 def _segment_csr(call: KernelCall) -> Any:
-    """Without torch_scatter, this function is a loop over the segments."""
+    """Reduce each rank's own segments. Without torch_scatter, the library's function is a loop over all of them."""
     x, offsets, reduce = call["src"], call["indptr"], call["reduction"]
     dim = offsets.ndim - 1
     segments = (

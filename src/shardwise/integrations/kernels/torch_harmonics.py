@@ -1,4 +1,6 @@
-"""torch-harmonics' local layers. Each rank runs a layer's own kernels on a band of latitudes, with a halo.
+"""These rules cover torch-harmonics' local layers.
+
+Each rank runs a layer's kernels on a band of latitudes, with a halo.
 
 The layers keep a sparse matrix, psi, whose rows are the latitudes of one grid, and whose columns are the points of the
 other. The rows are the result's, except in a transposed convolution and in attention that upsamples.
@@ -25,18 +27,19 @@ _ARCS = ["psi_seg", "psi_seg_off"]
 
 
 def _has_known_tables(layer: Any, *required: str) -> bool:
-    """Another release may have tables that would not be cut. Its layers then run op by op."""
+    """Return whether all of the layer's tables are known. Another release may have some that would not be cut."""
     found = {name for name, _ in layer.named_buffers(recurse=False) if name.startswith("psi")}
     return found <= {"psi_roff_idx", *_PSI, *_SPLIT, *_PACKED, *_ARCS} and all(hasattr(layer, n) for n in required)
 
 
 def _pairs(layer: Any, transposed: bool) -> tuple[Tensor, Tensor]:
+    """Return for each entry of psi the latitude that it writes, and the one that it reads."""
     rows, columns = layer.psi_row_idx.cpu(), layer.psi_col_idx.cpu()
     return (columns // layer.nlon_out, rows) if transposed else (rows, columns // layer.nlon_in)
 
 
 def _entries(layer: Any, transposed: bool, results: Rows, sources: Rows) -> tuple[Tensor, Tensor, Tensor]:
-    """Which entries of psi give these results, and their rows and columns in the band."""
+    """Return a mask of the entries of psi that give these results, and their rows and columns in the band."""
     written, read = _pairs(layer, transposed)
     kept = (written >= results.start) & (written < results.stop) & (read >= sources.start) & (read < sources.stop)
     first_row, first_column = (
@@ -48,11 +51,12 @@ def _entries(layer: Any, transposed: bool, results: Rows, sources: Rows) -> tupl
 
 
 def _at_least_one(*entries: Tensor) -> list[Tensor]:
-    """The kernels read the first entry without asking whether there is one."""
+    """Replace each empty table with one zero, since the kernels read the first entry without asking."""
     return [x if len(x) else x.new_zeros(1) for x in entries]
 
 
 def _cut_convolution(layer: Any, results: Rows, sources: Rows, transposed: bool) -> dict[str, Any]:
+    """Return the attributes with which the layer computes the latitudes `results` from `sources`."""
     library, size = import_module(_CONVOLUTION), layer.kernel_size
     kept, rows, columns = _entries(layer, transposed, results, sources)
     psi = _at_least_one(layer.psi_ker_idx.cpu()[kept], rows, columns, layer.psi_vals.cpu()[kept])
@@ -123,7 +127,10 @@ def _attend_in_band(band: Any, key: Tensor, value: Tensor, query: Tensor) -> Any
 @register_handler(f"{_ATTENTION}:NeighborhoodAttentionS2", "self query key value")
 @eager_only
 def _attend(call: KernelCall) -> Any:
-    """The projections are ordinary ops, so only the keys and values that they give get a halo."""
+    """Run the layer with its attention on bands.
+
+    The projections are ordinary ops, so only keys and values get a halo.
+    """
     layer = call["self"]
     if not _has_known_tables(layer, "upsample", "attention_handle", *_ARCS):
         return NotImplemented
@@ -141,7 +148,7 @@ register_rule("torch_harmonics.attention._layout:to_nchw", "x", "b h w c -> b c 
 
 
 def _resampled_pairs(layer: Any) -> tuple[Tensor, Tensor]:
-    """A result lies between two latitudes. If the layer adds the poles, each is the mean of the nearest latitude."""
+    """Pair each latitude of the result with the two that it lies between. An added pole reads the nearest one."""
     north = layer.lat_idx.cpu() - int(layer.expand_poles)
     return torch.arange(layer.nlat_out, device="cpu").repeat(2), torch.cat([north, north + 1]).clamp(
         0, layer.nlat_in - 1

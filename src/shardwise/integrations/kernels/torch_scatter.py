@@ -1,6 +1,7 @@
-"""The compiled kernels of torch_scatter. Its `scatter_sum` and `scatter_mean` are torch's own ops, and need no row.
+"""These rules cover the compiled kernels of torch_scatter.
 
 Reductions by offsets run the library's kernel on whole segments. Those by an index are routed as a graph's edges are.
+`scatter_sum` and `scatter_mean` are written in torch's own ops, and need no entry.
 """
 
 from functools import partial

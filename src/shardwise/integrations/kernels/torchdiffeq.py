@@ -1,7 +1,7 @@
-"""Torchdiffeq's explicit solvers, which treat each element of the state alone, and so run on this rank's pieces.
+"""This handler runs torchdiffeq's explicit solvers on this rank's pieces, since they treat each element alone.
 
-Only the user's function and the norm of the error see ShardTensors. The backward of `odeint_adjoint` is such a call,
-on a tuple of the state, its adjoint and the weights' gradients, so the vector that it flattens them into is local.
+Only the user's function and the norm of the error see ShardTensors. The backward of `odeint_adjoint` is such a call, on
+a tuple of the state, its adjoint and the weights' gradients, so the vector that it flattens them into is local.
 """
 
 import sys
@@ -29,8 +29,8 @@ _EXPLICIT = "dopri8 dopri5 tsit5 bosh3 fehlberg2 adaptive_heun euler midpoint he
 _CALLBACKS = "callback_step", "callback_accept_step", "callback_reject_step"
 
 
-class _State:
-    """Converts the state, the time and the norm between what the solver has and what the user's code sees.
+class _StateConverter:
+    """This converts the state, the time and the norm between the solver's pieces and the user's ShardTensors.
 
     Inside the solver, the gradient of a tensor that is not split is this rank's part of a sum.
     """
@@ -61,7 +61,7 @@ class _State:
 
 
 def _shaped(x: Tensor, shape: torch.Size) -> Tensor:
-    """The solver would flatten a derivative, or broadcast it."""
+    """Give a derivative the state's shape, as the solver would by flattening or broadcasting it."""
     if x.shape == shape:
         return x
     return x.reshape(shape) if x.numel() == shape.numel() else x.expand(shape)
@@ -77,9 +77,9 @@ def _follow_write(target: Tensor, written: Tensor, *aliases: Tensor) -> None:
         target.copy_(written)
 
 
-def _with_like(like: Layout | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """The solver's own tensors are not deferred, but those of the user's function are."""
-    before = set_deferral_layout(like)
+def _with_deferral_layout(deferral: Layout | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call the user's function with deferred tensors turned on again. The solver's own are not deferred."""
+    before = set_deferral_layout(deferral)
     try:
         return function(*args, **kwargs)
     finally:
@@ -88,11 +88,11 @@ def _with_like(like: Layout | None, function: Callable[..., Any], /, *args: Any,
 
 @register_handler("torchdiffeq._impl.odeint:odeint", "func y0 t rtol atol method options event_fn")
 def _odeint(call: KernelCall) -> Any:
-    return _solve_on_pieces(call) if _fits(call) else NotImplemented
+    return _solve_on_pieces(call) if _can_solve_on_pieces(call) else NotImplemented
 
 
-def _fits(call: KernelCall) -> bool:
-    """Any other call runs the solver on ShardTensors."""
+def _can_solve_on_pieces(call: KernelCall) -> bool:
+    """Return whether the solver can run on pieces. Any other call runs it on ShardTensors."""
     y0, options = call["y0"], call["options"] or {}
     parts = y0 if isinstance(y0, tuple) else [y0]
     none = sys.modules["torchdiffeq._impl.misc"]._null_callback
@@ -115,14 +115,14 @@ def _fits(call: KernelCall) -> bool:
 @torch.compiler.disable
 def _solve_on_pieces(call: KernelCall) -> Any:
     y0, options, misc = call["y0"], call["options"] or {}, sys.modules["torchdiffeq._impl.misc"]
-    state = _State(y0, True) if isinstance(y0, tuple) else _State([y0], False)
+    state = _StateConverter(y0, True) if isinstance(y0, tuple) else _StateConverter([y0], False)
     norm = options.get("norm", misc._mixed_norm if state.is_tuple else misc._rms_norm)
 
     def derivative(t: Tensor, y: Any) -> Any:
         given = state.for_user(y)
         pieces, parts = (y, given) if state.is_tuple else ([y], [given])
         before = list(map(_writes_to, parts))
-        found = _with_like(like, call["func"], state.joined(t, state.whole), given)
+        found = _with_deferral_layout(deferral, call["func"], state.joined(t, state.whole), given)
         for local, part, layout, count in zip(pieces, parts, state.layouts, before, strict=True):
             if _writes_to(part) != count:  # such as a boundary condition, which changes the solver's state too
                 _follow_write(local, state.piece(part, layout))
@@ -134,7 +134,7 @@ def _solve_on_pieces(call: KernelCall) -> Any:
         found = norm(state.for_user(y))
         return state.piece(found, state.whole) if isinstance(found, Tensor) else found
 
-    like = set_deferral_layout(None)
+    deferral = set_deferral_layout(None)
     try:
         start, times = state.for_solver(y0), state.piece(call["t"], state.whole)
         return state.for_user(call.run(func=derivative, y0=start, t=times, options={**options, "norm": global_norm}), 1)
@@ -142,4 +142,4 @@ def _solve_on_pieces(call: KernelCall) -> Any:
         share_error(state.work.mesh, error)
         raise
     finally:
-        set_deferral_layout(like)
+        set_deferral_layout(deferral)

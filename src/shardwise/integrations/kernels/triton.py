@@ -1,4 +1,7 @@
-"""A Triton kernel that is launched on a ShardTensor gathers it. `kernel[grid]` also launches an autotuned one."""
+"""This module makes a Triton kernel that is launched on a ShardTensor gather it.
+
+It wraps `kernel[grid]`, through which autotuned kernels are launched too.
+"""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,4 +1,4 @@
-"""TRL's LM head, which scores tokens in tiles of logits, and its other kernels that work token by token."""
+"""These rules cover TRL's LM head, which scores tokens in tiles of logits, and its other kernels that go by token."""
 
 from typing import Any
 
@@ -13,9 +13,9 @@ from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import redistributed
 
 TILE_TOKENS = 4096
-"""TRL's tiles have so many rows if there are enough tokens, so those of a long input do not shrink with the piece."""
+"""TRL's tiles have this many rows if there are enough tokens, so those of a long input do not shrink with the piece."""
 NARROWEST_TILE = 4096
-"""The ranks share out the columns of such a tile down to so many, below which a product would leave a GPU idle."""
+"""The ranks share out the columns of such a tile down to this many, below which a product would leave a GPU idle."""
 
 _HEAD = KernelRule(
     "hidden: n _, weight: _ _, bias: _, targets: n, support_ids: n _, score_ids: n _ -> n, n, n, n, n, n _"
@@ -37,7 +37,10 @@ def _lm_head(call: KernelCall) -> Any:
 
 @graph_call
 def _balanced(hidden: Tensor) -> Tensor:
-    """On a GPU, TRL passes only the tokens that are scored. After a long prompt, a few ranks have them all."""
+    """Rebalance the tokens.
+
+    On a GPU TRL passes only those that are scored, which after a long prompt a few ranks hold.
+    """
     if type(hidden) is not ShardTensor or hidden._spec.traced or not hidden._spec.layout.on(0):
         return hidden
     layout = balanced_layout(hidden._spec.layout.reduced, (hidden.shape[0], 1), False)
