@@ -32,20 +32,30 @@ _Sizes = Literal["infer", "equal"] | Sequence[int]
 
 @_never_compile
 def all_reduce(x: Tensor, op: _Op, group: _Group) -> Tensor:
-    """Return the elementwise reduction of all ranks' `x`, which must have one shape."""
+    """Return the elementwise reduction of all ranks' `x`, which must have the same shape and dtype.
+
+    `op` is "sum", "avg", "min" or "max". Backward all-reduces the gradients.
+    """
     return _calls.all_reduce(x, op, _resolve(group))
 
 
 @_never_compile
 def all_gather(x: Tensor, dim: int, group: _Group, *, sizes: _Sizes = "infer") -> Tensor:
-    """Return all ranks' `x`, joined along `dim`. `sizes` gives each rank's size there."""
+    """Return all ranks' `x`, joined along `dim`.
+
+    `sizes` lists each rank's size along `dim`. The default, "infer", finds those by waiting for the peers, and "equal"
+    says that all are the same.
+    """
     members = _resolve(group)
     return _calls.all_gather(x, dim, members, sizes, _others("all_gather", x, dim, members, sizes))
 
 
 @_never_compile
 def reduce_scatter(x: Tensor, op: _Op, dim: int, group: _Group, *, sizes: Sequence[int] | None = None) -> Tensor:
-    """Reduce all ranks' `x`, and return this rank's piece along `dim`. The default sizes are `torch.chunk`'s."""
+    """Reduce all ranks' `x` by `op`, and return this rank's piece of the result along `dim`.
+
+    `sizes` lists the sizes of the pieces, by default `torch.chunk`'s.
+    """
     return _calls.reduce_scatter(x, op, dim, _resolve(group), sizes)
 
 
@@ -57,9 +67,10 @@ def all_to_all(
     send_sizes: Sequence[int] | None = None,
     recv_sizes: Sequence[int] | None = None,
 ) -> Tensor:
-    """Send the next `send_sizes[i]` rows of `x` to rank i, and join the `recv_sizes[i]` rows from each.
+    """Send the next `send_sizes[i]` rows of `x` to rank i, and join the `recv_sizes[i]` rows that come from each.
 
-    With neither, all ranks send equal parts of equal tensors. With `send_sizes` alone, the rest is inferred.
+    Without either list, all ranks must have the same shape, and send equal parts. With `send_sizes` alone, `recv_sizes`
+    is inferred, which waits for the peers.
     """
     members = _resolve(group)
     if send_sizes is not None and recv_sizes is None:
@@ -75,7 +86,11 @@ def broadcast(x: Tensor, src: int, group: _Group) -> Tensor:
 
 @_never_compile
 def permute(x: Tensor, destinations: Sequence[int], group: _Group, *, sizes: _Sizes = "infer") -> Tensor:
-    """Rank i sends `x` to rank `destinations[i]`. `sizes` gives each rank's size along dim 0."""
+    """Send rank i's `x` to rank `destinations[i]`, and return the tensor that this rank receives.
+
+    `sizes` lists each rank's size along dim 0. The default, "infer", finds those by waiting for the peers, and "equal"
+    says that all are the same.
+    """
     members = _resolve(group)
     return _calls.permute(x, destinations, members, sizes, _others("permute", _as_rows(x), 0, members, sizes))
 

@@ -35,7 +35,18 @@ def split_dim_of(x: Tensor, dim: Dim, alone: bool) -> Dim:
 
 
 def shard(batch: Any, dim: Dim, device_mesh: DeviceMesh | None = None, *, sizes: GivenSizes | None = None) -> Any:
-    """Cut a tensor that every rank has, or each tensor of a nested batch, along `dim`. No rank waits."""
+    """Split a tensor or a nested batch that every rank has, and keep only this rank's pieces, on the mesh's device.
+
+    This is differentiable, and sends no piece. The ranks compare a sample of the values, and raise if those differ.
+
+    Args:
+        batch: A tensor, or any nesting of mappings, lists, tuples, dataclasses and PyG graphs. In a batch, tensors that
+            lack the dim stay whole, and values such as numpy arrays stay as they are.
+        dim: The dim to split, or a tuple with a dim or None for each mesh dim. A dict or a list gives each part of the
+            batch its own, and what it leaves out stays whole.
+        device_mesh: The ranks to split over, by default the mesh of `init`.
+        sizes: The sizes of the pieces, as a list or as a dict of lists by mesh dim. The default is `torch.chunk`'s.
+    """
     mesh = mesh_for("shard", device_mesh)
     sources: list[Tensor] = []
     cuts: list[Split] = []
@@ -78,9 +89,11 @@ class _Announcement(NamedTuple):
 def scatter(
     batch: Any, dim: Dim, device_mesh: DeviceMesh | None = None, *, sizes: GivenSizes | None = None, src: int = 0
 ) -> Any:
-    """Send each rank its pieces of a tensor or nested batch that the mesh's rank `src` has. Others pass None.
+    """Send each rank its pieces of a tensor or a nested batch that only one rank has.
 
-    Tensors that are not split, and other values, reach every rank whole.
+    `src` is that rank's number within the mesh, and the other arguments are as for `shard`. The other ranks pass None
+    for `batch`, and their `dim` and `sizes` are ignored. Tensors that are not split reach every rank whole, and other
+    values are pickled. The results are new leaves, so no gradient flows back to `batch`.
     """
     device_mesh = mesh_for("scatter", device_mesh)
     mesh = mesh_info_of(device_mesh)
@@ -135,7 +148,11 @@ def _held_by(mesh: MeshInfo, rank: int) -> Layout:
 
 
 def gather(batch: Any, *, dst: int = 0) -> Any:
-    """The inverse of `scatter`: whole, detached tensors on their mesh's rank `dst`, and None on the others."""
+    """Bring the pieces of a tensor or a nested batch to one rank, which is the inverse of `scatter`.
+
+    All ranks call this. The one whose number within the mesh is `dst` gets the whole, detached tensors, and the others
+    get None.
+    """
     split = leaves_of(batch, ShardTensor)
     mesh = mesh_info_of(split[0].device_mesh if split else mesh_for("gather", None))
     if dst not in range(len(mesh.ranks)):

@@ -40,32 +40,51 @@ def _create(
 
 
 def empty(*size: int | Sequence[int], dim: Dim, **options: Unpack[Options]) -> Tensor:
-    """`torch.empty`, split along `dim`."""
+    """Make an uninitialized tensor that is split along `dim`, allocating only this rank's piece.
+
+    Args:
+        *size: The shape of the whole tensor.
+        dim: The dim to split, or a tuple with a dim or None for each mesh dim.
+        **options: `device_mesh` and `sizes` are as for `shard`, and `dtype` and `requires_grad` as in torch. The device
+            is the mesh's.
+    """
     return _create(size, dim, lambda x: None, **options)
 
 
 def zeros(*size: int | Sequence[int], dim: Dim, **options: Unpack[Options]) -> Tensor:
-    """`torch.zeros`, split along `dim`."""
+    """Make a tensor of zeros that is split along `dim`. The arguments are as for `empty`."""
     return _create(size, dim, Tensor.zero_, **options)
 
 
 def ones(*size: int | Sequence[int], dim: Dim, **options: Unpack[Options]) -> Tensor:
-    """`torch.ones`, split along `dim`."""
+    """Make a tensor of ones that is split along `dim`. The arguments are as for `empty`."""
     return _create(size, dim, lambda x: x.fill_(1), **options)
 
 
 def rand(*size: int | Sequence[int], dim: Dim, **options: Unpack[Options]) -> Tensor:
-    """`torch.rand`, split along `dim`. The whole is the same for every split."""
+    """Draw uniform values from [0, 1) into a tensor that is split along `dim`.
+
+    The whole tensor is the same for every split, but is not the one that `torch.rand` draws from the same seed. `size`,
+    `dim` and `options` are as for `empty`.
+    """
     return _create(size, dim, Tensor.uniform_, **options)
 
 
 def randn(*size: int | Sequence[int], dim: Dim, **options: Unpack[Options]) -> Tensor:
-    """`torch.randn`, split along `dim`. The whole is the same for every split."""
+    """Draw standard normal values into a tensor that is split along `dim`.
+
+    The whole tensor is the same for every split, but is not the one that `torch.randn` draws from the same seed.
+    `size`, `dim` and `options` are as for `empty`.
+    """
     return _create(size, dim, Tensor.normal_, **options)
 
 
 def randint(low: int, high: int, size: Sequence[int], *, dim: Dim, **options: Unpack[Options]) -> Tensor:
-    """`torch.randint`, split along `dim`. The whole is the same for every split."""
+    """Draw integers from [`low`, `high`) into a tensor that is split along `dim`.
+
+    The whole tensor is the same for every split, but is not the one that `torch.randint` draws from the same seed.
+    `size`, `dim` and `options` are as for `empty`.
+    """
     options["dtype"] = options.get("dtype") or torch.int64
     return _create([size], dim, lambda x: x.random_(low, high), **options)
 
@@ -92,7 +111,7 @@ def _sequence(like: Tensor, dim: Dim, value: Callable[[Tensor], Tensor], options
 def arange(
     start: float, end: float | None = None, step: float = 1, *, dim: Dim = 0, **options: Unpack[Options]
 ) -> Tensor:
-    """`torch.arange`, split."""
+    """Make the vector of `torch.arange`, split over the ranks. `dim` and `options` are as for `empty`."""
     start, end = (0, start) if end is None else (start, end)
     like = torch.arange(start, end, step, dtype=options.get("dtype"), device="meta")
     if like.is_floating_point():
@@ -101,7 +120,7 @@ def arange(
 
 
 def linspace(start: float, end: float, steps: int, *, dim: Dim = 0, **options: Unpack[Options]) -> Tensor:
-    """`torch.linspace`, split."""
+    """Make the vector of `torch.linspace`, split over the ranks. `dim` and `options` are as for `empty`."""
     like = torch.linspace(start, end, steps, dtype=options.get("dtype"), device="meta")
     step = (end - start) / max(steps - 1, 1)
 

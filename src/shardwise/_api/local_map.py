@@ -49,11 +49,19 @@ def local_map(
     edge: str = "constant",
     placements: Sequence[Placement] | None = None,
 ) -> Callable[..., Any]:
-    """`function`, made to take ShardTensors and run on this rank's pieces.
+    """Return a function that takes ShardTensors, calls `function` on this rank's pieces, and joins the results.
 
-    Results are joined as the first ShardTensor argument lies, or as `placements` says. `halo` adds so many rows
-    on both sides of each split dim, or of the dims that it names; beyond the tensor they follow `edge`, a mode
-    of `pad`. Plain tensors and modules among the arguments get the gradients of all ranks.
+    Plain tensors and modules among its arguments get the gradients of all ranks, and so does `function` itself if it is
+    a module or a module's method. Buffers and random draws inside it are each rank's own.
+
+    Args:
+        function: The code to run on plain tensors. Its arguments and results may be nested.
+        halo: The number of rows to add on both sides of each split dim, or a dict of such numbers by dim, split or not.
+            `function` may use those rows up or keep them.
+        edge: What the halo holds beyond the tensor's ends: zeros for "constant", or "circular", "reflect" or
+            "replicate" as in `F.pad`.
+        placements: The layout of all results, whose sizes are then inferred. `Partial` results are reduced. By default
+            the results are split like the first ShardTensor argument.
     """
     widths: Widths = tuple(halo.items()) if isinstance(halo, Mapping) else halo
     rows = list(halo.values()) if isinstance(halo, Mapping) else [halo]

@@ -57,12 +57,15 @@ def order_graph(
 ) -> GraphOrder:
     """Renumber a graph's nodes and sort its edges, so that few messages leave their rank.
 
-    Every rank that calls this gets the same result. It works on the whole graph, on the CPU.
+    It works on the whole graph, on the CPU, and every rank that calls it gets the same result. In that result,
+    `edge_index` has the new numbers, and `nodes` and `edges` have the old number of each node and edge, so that
+    `x[order.nodes]` is in the new order. `node_sizes` and `edge_sizes` are the `sizes` for `shard` or `load`, and
+    `restore` and `restore_edges` put values back into the old order.
 
     Args:
-        edge_index: Of shape (2, edges), with the sources in the first row and the targets in the second.
-        positions: Of shape (nodes, coordinates). On a sphere, give x, y and z.
-        num_nodes: By default the number of positions, or else the highest number in `edge_index` plus one.
+        edge_index: A tensor of shape (2, edges), with the sources in the first row and the targets in the second.
+        positions: A tensor of shape (nodes, coordinates). On a sphere, give x, y and z.
+        num_nodes: The number of nodes. By default it is that of the positions, or else the highest index plus one.
         ranks: The number of pieces. By default it is the size of the mesh that `init` has made.
         method: "bisection" halves the nodes along their longest extent, again and again, and is the default if there
             are positions. "rcm" is SciPy's reverse Cuthill-McKee order, and the default otherwise. "metis" partitions

@@ -37,31 +37,35 @@ def rule(
     attention: str = "",
     pads: bool = False,
 ) -> None:
-    """Say how the dims of a kernel relate, so that it runs on pieces instead of gathering.
+    """Say how the dims of a kernel relate, so that it runs on each rank's pieces and does not gather.
 
-    `op` is a custom op, an autograd Function, a Python function or a class of modules, or the name of one, such as
-    "package.module:function". `dims` labels the dims of each tensor argument and result, as in
-    "rows inner, inner cols -> rows cols". An entry may name its argument, as in "weight: inner cols". A label that
-    every result has may be split.
+    A later rule for the same calls replaces this one, in compiled functions too. Shardwise cannot tell whether a rule
+    is true, so test it with `testing.check_rule`.
 
-    `summed` lists labels that the kernel adds up over, and `added` the arguments that it adds to that sum. `mean` lists
-    labels that it averages over, and `count` gives the number of items in that mean. `whole` lists labels that may not
-    be split, and `grouped` those whose sizes are multiples of each other, as grouped heads' are, or as that of a dim
-    of size 1 that the kernel broadcasts. `halo` gives the rows that a result reads before and after its own, by label.
-    `written` lists the arguments that the kernel writes to, and `unread` the tensors that it ignores. `count` and
-    `halo` may be functions of some of the kernel's arguments.
-
-    `attention` says that the kernel takes q, k and v and returns attention and its log-sum-exp. It lists the labels of
-    the queries' and the keys' tokens, as in "s t". The kernel then runs after an exchange of heads, or in a ring.
-
-    `pads` says that a function or module pads its one tensor with that tensor's own elements, along the dims that have
-    `_`. Those may then be split too, and each call is one exchange of the rims.
-
-    With `when`, the rule covers only the calls that have those values. A later rule for the same calls replaces this
-    one, in compiled functions too.
-
-    Without `dims`, the kernel runs on whole tensors, with no warning, and its results are split again. `op` may then
-    also be one module.
+    Args:
+        op: A custom op, an autograd Function, a Python function or a class of modules, or the name of one, such as
+            "package.module:function". Without `dims`, it may also be a single module.
+        dims: Labels for the dims of each tensor argument and result, as in "rows inner, inner cols -> rows cols". A
+            label that every result has may be split, and `_` marks a dim that must be whole. An entry may name its
+            argument, as in "weight: inner cols". Without `dims`, the kernel runs on whole tensors with no warning, and
+            its results are split again.
+        summed: The labels that the kernel sums over. They may be split too, and the ranks' results are then added.
+        whole: The labels that may not be split, although the results have them.
+        added: The arguments that the kernel adds to its sum, such as a bias. They count once, and not for each rank.
+        grouped: The labels whose sizes may be multiples of each other, as with grouped heads or a broadcast size of 1.
+        written: The arguments that the kernel writes to.
+        unread: The tensor arguments that the kernel ignores. `**` stands for all those in its `**kwargs`.
+        halo: By label, how many rows a row of the result reads before and after its own, as in `{"time": (3, 0)}`. It
+            may also be a function that takes some of the kernel's arguments by name, and returns such a dict.
+        mean: The labels that the kernel averages over. The ranks' results are weighted by their numbers of rows.
+        count: A function that takes some of the kernel's arguments by name, and returns the number of items in that
+            mean, if that is not the number of rows.
+        when: The values of arguments to which the rule is limited, as in `{"reduction": "mean"}`. They may be numbers,
+            strings, tuples, dtypes, members of an enum or None.
+        attention: The labels of the queries' and the keys' tokens, as in "s t", for a kernel that takes q, k and v and
+            returns attention and its log-sum-exp. It then runs after an exchange of heads, or in a ring.
+        pads: Whether the kernel pads its one tensor with that tensor's own elements, along the dims that have `_`.
+            Those may then be split too, and each call is one exchange of the borders.
     """
     labels = {"summed": summed, "whole": whole, "grouped": grouped, "mean": mean}
     names = {"added": added, "written": written, "unread": unread}

@@ -19,14 +19,14 @@ Module = TypeVar("Module", bound=nn.Module)
 
 
 def tile(module: Module, dim: int, size: int = 8192) -> Module:
-    """Have `module` run on up to `size` rows of this rank's piece at a time, and again in backward. Returns `module`.
+    """Make `module` run on up to `size` rows of this rank's piece at a time, and again in backward. Return `module`.
 
     Its temporaries then exist for one tile only, and it saves nothing but its input. This suits a Transformer's MLPs
     and norms. The module is changed in place, and runs eagerly inside a compiled model.
 
     Args:
-        module: It takes one tensor and returns one, of which each row along `dim` depends only on that row of the
-            input. That is not checked.
+        module: A module that takes one tensor and returns one. Each row of its result along `dim` must depend only on
+            the same row of the input, which is not checked.
         dim: The dim of the rows, such as that of the tokens. It need not be split.
         size: The most rows in one rank's tile.
     """

@@ -36,9 +36,11 @@ WARNED: set[tuple[str, int | None, str]] = set()
 class no_gather(ContextDecorator):
     """Within this context, an op that would gather a split tensor raises ShardError instead of warning.
 
-    With `strict`, so does whatever would give a ScalingWarning. Leave it off for a job that keeps a large tensor whole
-    on purpose, and must only never send one. It applies to the whole process, backward included. Enter it outside
-    compiled functions.
+    The context applies to the whole process, backward included. Enter it outside compiled functions.
+
+    Args:
+        strict: Whether to raise for a ScalingWarning too. Leave it off if the job keeps a large tensor whole on
+            purpose.
     """
 
     __module__ = "shardwise"

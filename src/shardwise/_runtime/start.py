@@ -43,11 +43,19 @@ def init(
     timeout: float | timedelta | None = None,
     device_type: str | None = None,
 ) -> DeviceMesh:
-    """Join the ranks that torchrun, srun or mpirun has started, or be the only one, and return their mesh.
+    """Connect the ranks that torchrun, srun or mpirun has started, and return their mesh.
 
-    One size of `shape` may be -1. `split` names the mesh dims that split inputs, by default all. They become the
-    default mesh, and their random generators are put in step; the others are for data parallelism. Once the ranks
-    have diverged, and each has raised, another call on all of them lets them communicate again.
+    An existing process group is used as it is. Under plain `python` the job has one rank, whatever `shape` asks for.
+    After the ranks have diverged and each has raised, another call on all of them lets them communicate again.
+
+    Args:
+        shape: The shape of the mesh, in which one size may be -1. By default it has one dim.
+        names: The names of the mesh's dims.
+        split: The names of the mesh dims that split inputs, by default all. They form the default mesh, whose ranks get
+            the same state in their global random generators. The other dims are for data parallelism.
+        timeout: How long to wait for the ranks to start, and later for a rank that has stopped responding, in seconds
+            or as a `timedelta`. The default is torch's.
+        device_type: "cuda" or "cpu". The default is "cuda" if there is a GPU, unless an existing group lacks NCCL.
     """
     global _default, _joined
     if default_group() in INHERITED:

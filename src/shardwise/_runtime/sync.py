@@ -32,9 +32,14 @@ BROADCAST_BYTES = 1 << 25
 
 
 def sync(model: Model, device_mesh: DeviceMesh | None = None) -> Model:
-    """Give all ranks of the mesh, by default the world, its first rank's parameters, buffers and random state.
+    """Give all ranks the first rank's parameters, buffers and random state, and return `model`.
 
-    The parameters' gradients are from then on summed in buckets, while backward goes on. Returns `model`.
+    From then on, the parameters' gradients are summed in buckets while backward goes on. `split` calls this for you.
+
+    Args:
+        model: The module. Its tensors must have the same names, shapes and dtypes on all ranks.
+        device_mesh: The ranks to make equal. By default all ranks of the job get the weights, and the random state is
+            copied only within each replica.
     """
     if device_mesh is None and not dist.is_initialized():
         return model
@@ -60,9 +65,10 @@ def sync(model: Model, device_mesh: DeviceMesh | None = None) -> Model:
 
 
 def no_sync(model: nn.Module) -> AbstractContextManager[None]:
-    """A context in which `backward()` adds to the gradients of `model` without summing them over the ranks.
+    """Return a context in which `backward()` adds to the gradients of `model` without summing them over the ranks.
 
-    The first `backward()` outside it sends what has accumulated, once. A read of `.grad` before that sends it too.
+    The first `backward()` outside it sends what has accumulated, once. Reading `.grad` before that sends it too, so all
+    ranks must make such a read. This concerns only the ranks that split a sample: with DDP, enter its `no_sync` too.
     """
     if not isinstance(model, nn.Module):
         raise ShardError(f"no_sync takes the nn.Module whose gradients accumulate, but got a {type(model).__name__}.")

@@ -57,7 +57,10 @@ from shardwise._torch.tracing import is_traced
 
 @never_compile
 def full(x: Tensor, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
-    """The whole of `x` as a plain tensor, on every rank. A plain `x` is returned as it is."""
+    """Return the whole of `x` as a plain tensor, on every rank.
+
+    A plain `x` is returned as it is. `grad_placements` is as for `ShardTensor.full_tensor`.
+    """
     return x.full_tensor(grad_placements=grad_placements) if isinstance(x, ShardTensor) else x
 
 
@@ -70,10 +73,10 @@ def redistribute(
     sizes: GivenSizes | None = None,
     async_op: bool = False,
 ) -> Tensor:
-    """`ShardTensor.redistribute`, for a plain `x` too.
+    """Return `x` in another layout, as `ShardTensor.redistribute` does, but accept a plain `x` too.
 
-    A plain `x` counts as equal on all ranks of `device_mesh`, and is cut without traffic. Without a mesh it
-    is returned as it is, so that one model serves a split input and a plain one.
+    A plain `x` counts as equal on all ranks of `device_mesh`, and is split without communication. Without a mesh it is
+    returned as it is, so that one model can serve both split and plain inputs.
     """
     if device_mesh is not None:
         return redistribute_on_key(x, mesh_key(device_mesh), placements, sizes, async_op)

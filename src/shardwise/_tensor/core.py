@@ -180,23 +180,36 @@ class ShardTensor(Tensor):
         sharding_shapes: Literal["infer"] | GivenSizes = "infer",
         global_shape: Sequence[int] | None = None,
     ) -> ShardTensor:
-        """Join each rank's `local` piece. A contiguous piece is shared, unless autograd has computed it.
+        """Return the ShardTensor that the ranks' pieces form.
 
-        `sharding_shapes` tells the pieces' sizes. "infer" finds and checks them with one small collective.
-        "chunk" means `torch.chunk`'s sizes of `global_shape`. Explicit sizes are a list with one entry per
-        rank, or a dict of such lists by mesh dim.
+        Args:
+            local: This rank's piece. The result shares its memory if it is contiguous and autograd has not computed it,
+                and has a copy otherwise.
+            device_mesh: The ranks that hold the pieces.
+            placements: A `Shard`, `Replicate` or `Partial` for each mesh dim.
+            sharding_shapes: The sizes of the pieces. "infer" finds and checks them with one small collective, and
+                "chunk" means `torch.chunk`'s sizes of `global_shape`. Explicit sizes are a list with an entry for each
+                rank, or a dict of such lists by mesh dim. Only "infer" communicates.
+            global_shape: The shape of the whole tensor. Chunks need it, and inferred sizes are checked against it.
         """
         return IMPL.from_local(local, mesh_key(device_mesh), placements, sharding_shapes, global_shape, True)
 
     @staticmethod
     @never_compile
     def from_dtensor(dtensor: DTensor) -> ShardTensor:
-        """The same tensor as a ShardTensor, differentiably. It shares memory where `from_local` would."""
+        """Convert a DTensor to a ShardTensor with the same pieces.
+
+        This is differentiable, and shares memory where `from_local` would. Placements that shardwise lacks are
+        redistributed first.
+        """
         return IMPL.from_dtensor(dtensor)
 
     @never_compile
     def to_dtensor(self) -> DTensor:
-        """The same tensor as a DTensor, differentiably. Pieces are cut again to `torch.chunk`'s sizes."""
+        """Convert this tensor to a DTensor, whose pieces have `torch.chunk`'s sizes.
+
+        This is differentiable. It takes one exchange, unless the pieces have those sizes already.
+        """
         return IMPL.to_dtensor(self)
 
     @never_compile
@@ -208,31 +221,43 @@ class ShardTensor(Tensor):
         sizes: GivenSizes | None = None,
         async_op: bool = False,
     ) -> ShardTensor:
-        """The same tensor, placed differently.
+        """Return this tensor in another layout, or the tensor itself if nothing changes.
 
-        `sizes` takes the forms of `sharding_shapes`. By default a split that stays keeps its sizes, and a
-        new one gets `torch.chunk`'s. With `async_op` the call returns at once, and the result waits at first use.
+        Args:
+            device_mesh: The result's mesh, by default this tensor's. It must have the same shape and ranks, or be a
+                sub-mesh of the same mesh.
+            placements: A `Shard`, `Replicate` or `Partial` for each mesh dim.
+            sizes: "chunk" or explicit sizes, as for `from_local`. By default a split that stays keeps its sizes, and a
+                new one gets `torch.chunk`'s.
+            async_op: Whether to return at once, with a result that waits at first use. Pass the same on all ranks.
         """
         mesh = self._spec.layout.mesh if device_mesh is None else mesh_info_of(device_mesh)
         return IMPL.redistribute(self, mesh, placements, sizes, async_op)
 
     @never_compile
     def rebalance(self) -> ShardTensor:
-        """The same tensor in pieces whose sizes differ by at most 1, larger ones first. Itself if it is so already."""
+        """Return this tensor in pieces whose sizes differ by at most 1, with the larger ones first.
+
+        If it has such pieces already, the result is the tensor itself.
+        """
         return IMPL.rebalance(self)
 
     @never_compile
     def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
-        """This rank's piece, sharing its memory.
+        """Return this rank's piece as a plain tensor that shares its memory.
 
-        Along a mesh dim that holds copies, gradients are taken as equal on all ranks, unless
-        `grad_placements` has `Partial()` there to have them summed.
+        Along a mesh dim on which the tensor is replicated, the piece's gradient is assumed to be equal on all ranks. To
+        have the ranks' gradients summed instead, put `Partial()` there in `grad_placements`.
         """
         return IMPL.to_local(self, self._spec.layout, grad_placements, False)
 
     @never_compile
     def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
-        """The whole tensor, on every rank. `grad_placements` is as for `to_local`."""
+        """Return the whole tensor as a plain one, on every rank.
+
+        Its gradient is assumed to be equal on all ranks. If each rank uses the result differently, pass
+        `grad_placements` with `Partial()` for each such mesh dim, to have the gradients summed.
+        """
         return IMPL.to_local(self, self._spec.layout.mesh.whole, grad_placements, True)
 
     # Describing.
@@ -244,20 +269,21 @@ class ShardTensor(Tensor):
 
     @property
     def placements(self) -> tuple[Placement, ...]:
-        """How the tensor lies along each mesh dim, as for a DTensor."""
+        """The `Shard`, `Replicate` or `Partial` placement for each mesh dim, as for a DTensor."""
         return placements_of(self._spec.layout)
 
     @never_compile
     def piece_sizes(self, mesh_dim: int | str = 0) -> tuple[int, ...] | None:
-        """The size of each piece along the dim that `mesh_dim` splits, or None if it splits none.
+        """Return the size of each piece along the dim that `mesh_dim` splits, or None if it splits none.
 
-        Where one dim is split over several mesh dims, each lists all its pieces, in row-major order.
+        `mesh_dim` is an index or a name. If several mesh dims split one dim, each of them gives the sizes of all its
+        pieces, in row-major order.
         """
         return sizes_along(self._spec.layout, mesh_dim)
 
     @never_compile
     def piece_offsets(self, mesh_dim: int | str = 0) -> tuple[int, ...] | None:
-        """Where each piece starts, in the form of `piece_sizes`."""
+        """Return the index at which each piece starts, in the form of `piece_sizes`."""
         sizes = self.piece_sizes(mesh_dim)
         return sizes and tuple(cuts_of(sizes)[:-1])
 

@@ -167,10 +167,14 @@ def _difference(notes: dict[int, _Note]) -> str:
 
 
 class debug(ContextDecorator):
-    """Within this context, ranks that diverge raise a ShardError that names them and their lines.
+    """Within this context, the ranks compare each op on a ShardTensor, and raise a ShardError if they differ.
 
-    All ranks of the job must enter it, outside compiled functions. A rank that others have waited `timeout` seconds
-    for counts as missing: by default 60, or SHARDWISE_DEBUG_TIMEOUT. SHARDWISE_DEBUG=1 covers a whole script.
+    The error names the ranks and their lines. Each check takes milliseconds. All ranks of the job must enter the
+    context, outside compiled functions; SHARDWISE_DEBUG=1 does so for a whole script.
+
+    Args:
+        timeout: The seconds after which a rank that the others wait for is reported as missing. The default is
+            SHARDWISE_DEBUG_TIMEOUT, or else 60.
     """
 
     __module__ = "shardwise"

@@ -50,15 +50,26 @@ def plan(
     fsdp: int | None = None,
     fsdp_offload: bool = False,
 ) -> Plan:
-    """Estimate the peak memory and the traffic of eager `step(*args)` on `ranks`, a number or a mesh shape.
+    """Estimate the peak memory and the traffic of an eager `step(*args)` on ranks that need not exist.
 
-    The arguments that hold tensors are split as by `shard(..., dim, sizes=sizes)`, and may be on the meta device.
-    Nothing is computed or sent, and models and optimizers are left as they were. `device` is by default that of the
-    arguments, or else of the default mesh, or else the CPU.
+    The step runs in this process, on tensors that have shapes but no memory. Nothing is sent, and models and optimizers
+    are left as they were. Print the result, or read its `peak`, `host` and `bytes`. Offloaded weights and activations
+    count towards `host`, and not `peak`.
 
-    Given a device's `memory` in bytes, and no `dim` or `ranks`, it finds the fewest ranks and the dims with which the
-    step fits. `fsdp` is a number of ranks over which FSDP2 would shard the weights, and `fsdp_offload` has it
-    keep those shares on the host. They and offloaded activations count towards the plan's `host`, and not its `peak`.
+    Args:
+        step: The function to plan, such as a forward pass, a backward pass and an optimizer's step.
+        *args: Its arguments. They and the model may be on the meta device.
+        dim: How to split the arguments that hold tensors, as for `shard`. If there are several, a list has an entry for
+            each, and a dict applies to those that are not themselves tensors. With None, the step splits its own.
+        ranks: The number of ranks, or the shape of their mesh.
+        sizes: The sizes of the pieces, as for `shard`.
+        device: The device to plan for, which must exist on this machine. The default is that of the arguments, or else
+            of the default mesh, or else the CPU.
+        memory: The bytes that one device has. Pass it in place of `dim`, `ranks` and `sizes`, and `plan` searches for a
+            number of ranks and the dims with which the step fits.
+        fsdp: The number of ranks over which FSDP2 would shard the weights, their gradients and the optimizer's state.
+            Pass the model without calling `fully_shard`.
+        fsdp_offload: Whether FSDP2 would keep those shards on the host, as with its `CPUOffloadPolicy`.
     """
     if not can_forbid_reading():
         raise ShardError(

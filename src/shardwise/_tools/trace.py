@@ -63,11 +63,11 @@ class Recorder(Observer):
 
 
 class trace:
-    """`with shardwise.trace() as t:` records this rank's collectives, without communicating.
+    """Within this context, shardwise records this rank's collectives, without communicating.
 
-    `print(t)` gives a table by line and module, `t.records` has one entry per collective, and `t.bytes` is their
-    total. `t.choices` says how each call of attention was shared out. It applies to the whole process, backward
-    included. Enter it outside compiled functions.
+    After `with shardwise.trace() as t:`, `print(t)` gives a table by line and module. `t.records` has an entry for each
+    collective, and `t.choices` has the method of each call of attention. The context applies to the whole process,
+    backward included. Enter it outside compiled functions. Direct calls of `torch.distributed` are not recorded.
     """
 
     __module__ = "shardwise"
@@ -92,6 +92,7 @@ class trace:
 
     @property
     def bytes(self) -> int:
+        """The bytes that this rank has sent in all the recorded collectives."""
         return sum(record.bytes for record in self.records)
 
     def __repr__(self) -> str:

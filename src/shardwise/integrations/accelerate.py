@@ -33,16 +33,16 @@ _UNSUPPORTED = DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM, Distribut
 
 
 class SplitAccelerator(Accelerator):
-    """An `Accelerator` that splits each batch over `ranks` ranks, and is data-parallel over the rest.
+    """This `Accelerator` splits each batch over `ranks` ranks, and is data-parallel over the rest.
 
     `prepare` passes models through `shardwise.split`, and gives all ranks of a replica the same batches.
     `num_processes`, `gather`, `reduce` and schedulers count replicas, so that nothing is counted once for each rank.
 
     Args:
-        *args: For `Accelerator`.
-        dim: The dim of the model's inputs to split, as for `shardwise.split`. None if they are ShardTensors already.
+        *args: The arguments of `Accelerator`.
+        dim: The dim of the model's inputs to split, as for `shardwise.split`. Pass None if they are ShardTensors.
         ranks: How many ranks split one batch, by default all.
-        **kwargs: For `Accelerator`.
+        **kwargs: The keyword arguments of `Accelerator`.
     """
 
     dataloader_config: Any

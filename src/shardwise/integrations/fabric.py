@@ -38,12 +38,14 @@ class _SplitModules(ReplicaStrategy):
 
 
 class SplitStrategy(_SplitModules, DDPStrategy):
-    """Splits each batch over `ranks` ranks, with DDP over the rest. A loader's batch size is then for each replica.
+    """This strategy splits each batch over `ranks` ranks, and uses DDP over the rest.
+
+    A loader's batch size is then for each replica.
 
     Args:
-        dim: The dim of the model's inputs to split, as for `shardwise.split`. None if they are ShardTensors already.
+        dim: The dim of the model's inputs to split, as for `shardwise.split`. Pass None if they are ShardTensors.
         ranks: How many ranks split one batch, by default all.
-        **kwargs: For Fabric's `DDPStrategy`. With one replica there is no DDP, and its own options do nothing.
+        **kwargs: The options of Fabric's `DDPStrategy`. With one replica there is no DDP, so DDP's own do nothing.
     """
 
     def __init__(self, dim: Dim, ranks: Ranks = None, **kwargs: Any) -> None:
@@ -92,13 +94,14 @@ def _unwrapped(module: nn.Module) -> nn.Module:
 
 
 class SplitModelParallelStrategy(_SplitModules, ModelParallelStrategy):
-    """As `SplitStrategy`, with FSDP2 in place of DDP.
+    """This strategy splits each batch as `SplitStrategy` does, and uses FSDP2 in place of DDP.
 
     Args:
-        parallelize_fn: Applies `fully_shard`. The dim "data_parallel" of the mesh that it gets has all ranks.
-        dim: As for `SplitStrategy`.
+        parallelize_fn: A function that takes the model and a mesh, applies `fully_shard`, and returns the model. The
+            mesh's dim "data_parallel" has all ranks.
+        dim: The dim to split, as for `SplitStrategy`.
         ranks: How many ranks split one batch, by default all.
-        **kwargs: For Fabric's `ModelParallelStrategy`.
+        **kwargs: The options of Fabric's `ModelParallelStrategy`.
     """
 
     def __init__(

@@ -80,13 +80,15 @@ class _SplitSteps(ReplicaStrategy):
 
 
 class SplitStrategy(_SplitSteps, DDPStrategy):
-    """Splits each batch over `ranks` ranks, with DDP over the rest. A loader's batch size is then for each replica.
+    """This strategy splits each batch over `ranks` ranks, and uses DDP over the rest.
+
+    A loader's batch size is then for each replica.
 
     Args:
-        dim: The dim of the batch's tensors to split, as for `shardwise.split`. A dict or a list gives each tensor's
-            own. None if they come from `shardwise.DataLoader`.
+        dim: The dim of the batch's tensors to split, as for `shardwise.split`. A dict or a list gives each tensor its
+            own. Pass None if the batches come from `shardwise.DataLoader`.
         ranks: How many ranks split one batch, by default all.
-        **kwargs: For Lightning's `DDPStrategy`. With one replica there is no DDP, and its own options do nothing.
+        **kwargs: The options of Lightning's `DDPStrategy`. With one replica there is no DDP, so DDP's own do nothing.
     """
 
     def __init__(self, dim: Dim, ranks: Ranks = None, **kwargs: Any) -> None:
@@ -103,14 +105,15 @@ class SplitStrategy(_SplitSteps, DDPStrategy):
 
 
 class SplitModelParallelStrategy(_SplitSteps, ModelParallelStrategy):
-    """As `SplitStrategy`, for a module that applies FSDP2 in `configure_model`.
+    """This strategy splits each batch as `SplitStrategy` does, and uses FSDP2 in place of DDP.
 
-    The dim "data_parallel" of the module's `device_mesh` has all ranks, so the weights are shared out among all.
+    In `configure_model`, call `fully_shard(layer, mesh=self.device_mesh["data_parallel"])`. That mesh dim has all
+    ranks, so the weights are sharded over all of them.
 
     Args:
-        dim: As for `SplitStrategy`.
+        dim: The dim to split, as for `SplitStrategy`.
         ranks: How many ranks split one batch, by default all.
-        **kwargs: For Lightning's `ModelParallelStrategy`.
+        **kwargs: The options of Lightning's `ModelParallelStrategy`.
     """
 
     def __init__(self, dim: Dim, ranks: Ranks = None, **kwargs: Any) -> None:

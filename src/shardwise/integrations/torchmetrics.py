@@ -14,7 +14,7 @@ Module = TypeVar("Module", bound=nn.Module)
 
 
 def count_once(module: Module) -> Module:
-    """Make a metric, or all metrics in a module, combine the states of replicas and not of ranks. Returns `module`.
+    """Make a metric, or all metrics in a module, combine the states of replicas and not of ranks. Return `module`.
 
     After `init`, a metric does that by itself if the ranks of each replica hold the same state. This makes it do so
     always. The replicas lie along the dims of `init`'s mesh that do not split inputs. The trainers' classes call this

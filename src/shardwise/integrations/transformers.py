@@ -22,16 +22,16 @@ _TRL = "shardwise.integrations.trl"
 
 
 class SplitTrainer(Trainer):
-    """A `Trainer` that splits each batch over `ranks` ranks, and is data-parallel over the rest.
+    """This `Trainer` splits each batch over `ranks` ranks, and is data-parallel over the rest.
 
-    `per_device_train_batch_size` and `per_device_eval_batch_size` are then for each replica. To split with a
-    subclass of `Trainer`, inherit from both: `class Split(SplitTrainer, Seq2SeqTrainer)`.
+    `per_device_train_batch_size` and `per_device_eval_batch_size` are then for each replica. To split with a subclass
+    of `Trainer`, inherit from both: `class Split(SplitTrainer, Seq2SeqTrainer)`.
 
     Args:
-        *args: For `Trainer`.
-        dim: The dim of the model's inputs to split, as for `shardwise.split`. By default that of the tokens.
+        *args: The arguments of `Trainer`.
+        dim: The dim of the model's inputs to split, as for `shardwise.split`. The default is that of the tokens.
         ranks: How many ranks split one batch, by default all.
-        **kwargs: For `Trainer`.
+        **kwargs: The keyword arguments of `Trainer`.
     """
 
     _accelerator_class = SplitAccelerator

@@ -151,7 +151,7 @@ _note_what_is_given(RLOOConfig)
 
 
 class SplitSFTTrainer(_SplitTrlTrainer, SFTTrainer):
-    """TRL's `SFTTrainer`, which also takes the `dim` and `ranks` of `SplitTrainer`."""
+    """This is TRL's `SFTTrainer`, with each sequence split. It also takes `SplitTrainer`'s `dim` and `ranks`."""
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """Return the mean loss over the whole step's tokens, as one process does. TRL's is over this replica's."""
@@ -166,23 +166,23 @@ class SplitSFTTrainer(_SplitTrlTrainer, SFTTrainer):
 
 
 class SplitDPOTrainer(_SplitTrlTrainer, DPOTrainer):
-    """TRL's `DPOTrainer`, which also takes the `dim` and `ranks` of `SplitTrainer`."""
+    """This is TRL's `DPOTrainer`, with each sequence split. It also takes `SplitTrainer`'s `dim` and `ranks`."""
 
 
 class SplitKTOTrainer(_SplitTrlTrainer, KTOTrainer):
-    """TRL's `KTOTrainer`, which also takes the `dim` and `ranks` of `SplitTrainer`."""
+    """This is TRL's `KTOTrainer`, with each sequence split. It also takes `SplitTrainer`'s `dim` and `ranks`."""
 
 
 class SplitRewardTrainer(_SplitTrlTrainer, RewardTrainer):
-    """TRL's `RewardTrainer`, which also takes the `dim` and `ranks` of `SplitTrainer`."""
+    """This is TRL's `RewardTrainer`, with each sequence split. It also takes `SplitTrainer`'s `dim` and `ranks`."""
 
 
 class SplitGRPOTrainer(_SplitOnlineTrainer, GRPOTrainer):
-    """TRL's `GRPOTrainer`, which also takes the `dim` and `ranks` of `SplitTrainer`."""
+    """This is TRL's `GRPOTrainer`, with each sequence split. It also takes `SplitTrainer`'s `dim` and `ranks`."""
 
 
 class SplitRLOOTrainer(_SplitOnlineTrainer, RLOOTrainer):
-    """TRL's `RLOOTrainer`, which also takes the `dim` and `ranks` of `SplitTrainer`."""
+    """This is TRL's `RLOOTrainer`, with each sequence split. It also takes `SplitTrainer`'s `dim` and `ranks`."""
 
 
 _SPLIT = {

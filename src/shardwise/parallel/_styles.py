@@ -95,7 +95,11 @@ class _Layer(Style):
 
 
 class ColwiseParallel(_Layer):
-    """Split the output features. By default the input is `Replicate()` and the output `Shard(-1)`."""
+    """Split the output features of an `nn.Linear` or an `nn.Embedding`.
+
+    By default `input_layouts` is `Replicate()` and `output_layouts` is `Shard(-1)`. With `use_local_output`, the module
+    returns this rank's piece as a plain tensor, unless another mesh dim splits it too.
+    """
 
     def _apply(self, module: nn.Module, weights: Weights) -> None:
         self._prepare(module)
@@ -108,9 +112,10 @@ class ColwiseParallel(_Layer):
 
 
 class RowwiseParallel(_Layer):
-    """Split a linear layer's input features, or an embedding's rows.
+    """Split the input features of an `nn.Linear`, or the rows of an `nn.Embedding`.
 
-    By default the input is `Shard(-1)` and the output `Replicate()`. A `Shard` output costs one reduce-scatter.
+    By default `input_layouts` is `Shard(-1)` and `output_layouts` is `Replicate()`. A `Shard` output costs one
+    reduce-scatter. `use_local_output` is as for `ColwiseParallel`.
     """
 
     def _apply(self, module: nn.Module, weights: Weights) -> None:
@@ -125,7 +130,7 @@ class RowwiseParallel(_Layer):
 
 @dataclass(kw_only=True)
 class SequenceParallel(Style):
-    """Run a module, such as a norm, on pieces of the sequence. Its weights stay plain."""
+    """Run a module, such as a norm, on an input that is split along `sequence_dim`. Its weights stay plain."""
 
     sequence_dim: int = 1
     use_local_output: bool = False
@@ -141,7 +146,11 @@ class SequenceParallel(Style):
 
 @dataclass(kw_only=True)
 class PrepareModuleInput(Style):
-    """Bring each input into its desired layout. A plain input is a piece in its given one; None skips an input."""
+    """Redistribute each of a module's inputs to its entry in `desired_input_layouts`.
+
+    A plain input is taken as this rank's piece of a tensor with the placement in `input_layouts`. An entry of None
+    leaves that input alone. The two dicts do the same for keyword arguments.
+    """
 
     input_layouts: Layouts | None = None
     desired_input_layouts: Layouts | None = None
@@ -169,7 +178,11 @@ class PrepareModuleInput(Style):
 
 @dataclass(kw_only=True)
 class PrepareModuleOutput(Style):
-    """Bring each output into its desired layout. A plain output is a piece in its given one; None skips it."""
+    """Redistribute each of a module's outputs to its entry in `desired_output_layouts`.
+
+    A plain output is taken as this rank's piece of a tensor with the placement in `output_layouts`. An entry of None
+    leaves that output alone.
+    """
 
     output_layouts: Layouts
     desired_output_layouts: Layouts
@@ -208,8 +221,9 @@ def parallelize_module(
 ) -> M:
     """Apply one style to `module`, or a dict of styles to its submodules, in place.
 
-    Keys are dotted names, with `fnmatch` patterns for each part. Weights take the values that the mesh's rank
-    `src_data_rank` has; with None each rank cuts its own copy. Tied weights stay tied.
+    The keys of the dict are dotted names, with an `fnmatch` pattern for each part. Weights take the values that the
+    mesh's rank `src_data_rank` has; with None, each rank splits its own copy. Split weights become ShardTensors, and
+    the others stay plain. Weights that are tied stay tied within one call, with the first split that they get.
     """
     mesh = current_mesh() if device_mesh is None else device_mesh
     weights = Weights(mesh, src_data_rank)

@@ -80,13 +80,19 @@ def check(
     tolerance: float | None = None,
     timeout: float | None = 300,
 ) -> Report:
-    """Raise AssertionError unless a module or function gives one process's values, gradients and buffers.
+    """Compare a model's results, gradients and buffers on new local ranks with those of one process.
 
-    `inputs` is a tensor, a tuple of arguments or a dict of keyword arguments, split as `shard` would along `dim`:
-    evenly, raggedly, and with an empty piece. Each split runs as it is, and with the methods that shardwise has for
-    inputs of real sizes. `tolerance` is relative to each tensor's largest value.
+    The inputs are split evenly, unevenly, and with an empty piece. Each split runs twice, the second time with the
+    methods that shardwise has for large tensors. If anything differs, an AssertionError names the first module that
+    does. Otherwise the result is a report of each module's memory, work and traffic, beside those of one process.
 
-    Returns a report of the memory, work and traffic of each module, beside those of one process.
+    Args:
+        model: A module or a function. If the real job passes it to `split`, do so here too.
+        inputs: A tensor, a tuple of arguments or a dict of keyword arguments.
+        dim: How to split the inputs, as for `shard`.
+        ranks: The number of ranks, or the shape of their mesh.
+        tolerance: The error that is allowed, relative to each tensor's largest value. The default depends on the dtype.
+        timeout: The seconds after which a rank counts as hung.
     """
     if not leaves_of(inputs):
         raise ValueError(f"check found no tensor to split in a {type(inputs).__name__}.")

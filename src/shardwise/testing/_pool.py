@@ -50,7 +50,10 @@ class RankReport:
 
 
 class RankError(RuntimeError):
-    """A call failed on at least one rank. `reports[rank]` says what became of each."""
+    """A call failed on at least one rank. The message has each rank's traceback or stack.
+
+    `reports[rank]` has that text as `details`, and an `outcome` of "returned", "raised", "crashed" or "hung".
+    """
 
     def __init__(self, reports: Sequence[RankReport]) -> None:
         self.reports = tuple(reports)

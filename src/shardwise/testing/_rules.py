@@ -33,9 +33,11 @@ def check_rule(
     """Raise AssertionError unless a kernel that has a rule gives one process's values, writes and gradients.
 
     `kernel` is what was given to `rule`, a module of such a class, or any function that calls one. Each dim of each
-    tensor in `inputs` is split in turn: evenly, raggedly, and with an empty piece. The rest is as for `check`.
+    tensor in `inputs` is split in turn: evenly, unevenly, and with an empty piece. The other arguments are as for
+    `check`.
 
-    Returns the splits that run without a gather, each as the number of a tensor in `inputs` and a dim.
+    The result lists the splits that ran without a gather, each as a tensor's position in `inputs` and a dim. The check
+    also fails if there is none.
     """
     kernel = kernel.apply if isinstance(kernel, type) and issubclass(kernel, torch.autograd.Function) else kernel
     found = run(_on_rank, (kernel, inputs), tolerance, ranks=ranks, timeout=timeout)

@@ -44,15 +44,19 @@ def split(
     methods: Sequence[str] | None = None,
     whole: Sequence[str] = (),
 ) -> Model:
-    """Sync a model, split its inputs as they enter, and keep the large tensors inside it split. Returns `model`.
+    """Make a model split its inputs as they enter, and keep the large tensors inside it split. Return the model.
+
+    All ranks must pass the model the same inputs, and its results are ShardTensors wherever they are split. This also
+    calls `sync`, so load the weights first.
 
     Args:
-        model: A module or a diffusers pipeline, which is changed in place, or a function.
-        dim: The dim to split in the first tensor argument, or a tuple with one for each mesh dim. Other arguments
-            follow if they are as long there, or if they are large. A dict or a list gives each argument's own.
-        device_mesh: By default that of `init`, which is called if it has not been.
-        methods: The names of the module's entry points. By default `forward`, `generate`, `encode`, `decode` and the
-            like, of the module and of its backbone, such as `model.base_model`.
+        model: A module or a diffusers pipeline, which is changed in place, or a function, which is wrapped.
+        dim: The dim to split in the first tensor argument, or a tuple with one for each mesh dim. A later argument gets
+            the same cuts if it is as long in that dim, and is otherwise split along its longest dim if it has 1 MiB or
+            more. A dict or a list gives each argument its own dim instead.
+        device_mesh: The ranks to split over. The default is the mesh of `init`, which is called if it has not been.
+        methods: The names of the methods whose inputs are split. The default is `forward`, `generate`, `encode`,
+            `decode` and feature methods such as `forward_features`, also on a backbone such as `model.base_model`.
         whole: The names of submodules that are to run on whole tensors, such as "encoder.head" or "layers.*.mixer".
             Their arguments are gathered without a warning, and their results are split again.
     """
@@ -230,10 +234,11 @@ def _check_dims(entries: list[_Entry]) -> list[_Entry]:
 
 
 def unsplit(model: Model) -> Model:
-    """Take `split` and `sync` off a module or a pipeline, in place, and return it. For a function, return the original.
+    """Undo `split` and `sync`, so that a model can be exported or scripted, and return the model.
 
-    One rank may call this alone, unless the model has kept ShardTensors as buffers or attributes, which are gathered.
-    To go on training, unsplit a `copy.deepcopy` of the model.
+    A module or a pipeline is changed in place, so to go on training, pass a `copy.deepcopy` of it. For a split
+    function, the original is returned. One rank may call this alone, unless the model has kept ShardTensors as buffers
+    or attributes, which are gathered. Parameters that are ShardTensors are refused.
     """
     if not callable(model):
         raise ShardError(f"unsplit takes a module, a pipeline or a function, but got a {type(model).__name__}.")

@@ -41,26 +41,29 @@ class _Progress(NamedTuple):
 
 
 class DataLoader:
-    """Batches of ShardTensors. All ranks of a replica get the same samples, and each replica gets its own.
+    """This loader gives batches of ShardTensors, the same to all ranks of a replica and other ones to each replica.
 
     Each rank keeps only its own rows, and of a `Lazy` array it reads only those. Every pass over the loader is a new
-    epoch, also one that ends early. No samples are sent between ranks, but all raise if they got different ones.
+    epoch, even one that ends early. No samples are sent between ranks, but all raise if they got different ones.
 
     Args:
         dataset: An ordinary dataset, indexed or iterable. Samples may hold tensors, arrays and `Lazy` arrays.
-        dim: How to split a batch, as for `shard`. The batch dim counts as dim 0.
-        device_mesh: The ranks that split a sample. By default those of `init`, or of the trainer, at the first use.
-        batch_size: For each replica. With None, samples are given one by one, without a batch dim.
+        dim: How to split a batch, as for `shard`. The batch dim counts as dim 0. For a `Lazy` array whose file names
+            its dims, it may be a name.
+        device_mesh: The ranks that split a sample. The default is the mesh that `init` or the trainer has set by the
+            time of the first use.
+        batch_size: The number of samples in each replica's batch. With None, they come one by one, without a batch dim.
         shuffle: Whether each epoch has an order of its own.
         sampler: The order of an epoch, as a single process would have it. The loader shares it out among the replicas.
-        batch_sampler: The same for whole batches, in place of `batch_size`. A step takes one for each replica.
-        seed: Of that order, and of the random numbers that the dataset draws. It must be equal on all ranks.
-        drop_last: Whether to leave out a last step that is short. Otherwise it repeats fewer samples than there are
-            replicas, so that each replica has equally many.
-        collate_fn: Makes a batch from a list of samples. By default torch's, which here takes PyG's graphs too.
-        data_mesh: The ranks that get different samples. By default all other dims of the mesh. Pass it if one of those
-            is for tensor parallelism.
-        **options: For torch's DataLoader, such as `num_workers` and `prefetch_factor`. Memory is pinned for a GPU.
+        batch_sampler: A single process's batches, in place of `batch_size`. Each step takes one for each replica.
+        seed: The seed of the order, and of the random numbers that the dataset draws. It must be equal on all ranks.
+        drop_last: Whether to leave out a last step that is short. Otherwise a few samples are repeated, fewer than
+            there are replicas, so that each replica has equally many.
+        collate_fn: A function that makes a batch from a list of samples. The default is torch's, extended to PyG's
+            graphs.
+        data_mesh: The ranks that get different samples, by default those along all other dims of the mesh. Pass it if
+            one of those dims is for tensor parallelism.
+        **options: Further options of torch's DataLoader, such as `num_workers`. Memory is pinned for a GPU.
     """
 
     __module__ = "shardwise"

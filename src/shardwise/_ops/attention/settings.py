@@ -20,15 +20,16 @@ attention_settings = ATTENTION.get
 def set_attention(
     *, ulysses_degree: int | Literal["auto"] | None = None, fused_dropout: bool | Literal["auto"] | None = None
 ) -> None:
-    """Change how attention over a split sequence works, for the whole process. An argument left out stays as it is.
+    """Choose how attention over a split sequence works, for the whole process.
 
-    Call it on all ranks alike, between steps. After a change, the graphs that depend on it compile again.
+    Call it on all ranks alike, between steps. A setting that you leave out stays as it is. After a change, the graphs
+    that depend on it compile again.
 
     Args:
         ulysses_degree: How many ranks exchange heads with one another. Keys go round a ring between such groups, so 1
-            gives a pure ring, and the number of ranks a pure exchange. "auto", the default, takes what sends least.
-        fused_dropout: Whether dropout draws as fused kernels do, so that its masks depend on the split. "auto", the
-            default, does so where torch has such a kernel, which is on a GPU. False gives one mask for every split.
+            gives a pure ring, and the number of ranks a pure exchange. The initial "auto" chooses from the shapes.
+        fused_dropout: Whether dropout runs inside the fused kernels, so that its masks depend on the split. The initial
+            "auto" does so on a GPU. False is slower, and gives the same masks for every split.
     """
     changed = ATTENTION.value
     if ulysses_degree is not None:

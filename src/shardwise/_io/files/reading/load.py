@@ -31,21 +31,21 @@ def load(
     region: Any = None,
     variable: str | Sequence[str] | None = None,
 ) -> Tensor:
-    """Read only this rank's slice of a stored array. All ranks of the mesh call this.
+    """Read only this rank's piece of a stored array, and return the split tensor. All ranks of the mesh call this.
 
-    Packed values are decoded, and missing elements become NaN. If any are missing, an array of integers gives floats
-    on every rank.
+    Packed values are decoded, and missing elements become NaN. So an array of integers gives floats if any element is
+    missing, and otherwise keeps its dtype. In a loader's workers, use `Lazy` instead.
 
     Args:
-        source: The path of a .npy, NetCDF, HDF5 or Zarr file, an open dataset such as xarray's, or an array that has
-            a `shape` and can be sliced.
+        source: The path of a .npy, NetCDF, HDF5 or Zarr file, an open dataset such as xarray's, or an array that has a
+            `shape` and can be sliced. A .npy file may have either memory order and either byte order.
         dim: The dim of the result to split, by position or by name. A tuple has one for each mesh dim.
-        device_mesh: By default that of `init`.
-        sizes: The pieces' sizes, by default those of `torch.chunk`.
-        dtype: By default the one that the array's library decodes to.
+        device_mesh: The ranks to split over, by default the mesh of `init`.
+        sizes: The sizes of the pieces, by default those of `torch.chunk`.
+        dtype: The dtype of the result, by default the one that the array's library decodes to.
         region: The part to read: a dict such as `{"time": 3, "level": [0, 5]}`, or an int, a slice or a tuple.
-        variable: The name of an array in the dataset, such as "t" or "air/t". A list is stacked along a new first dim.
-            If only some of its variables have a dim of levels, each of those gets one index there for each level.
+        variable: The name of an array in the dataset, such as "t" or "air/t". A list of them is stacked along a new
+            first dim. If only some have a dim of levels, that first dim has a channel for each of their levels.
     """
     device_mesh = mesh_for("load", device_mesh)
     mesh, failure = mesh_info_of(device_mesh), f"load cannot read {name_of(source)}"

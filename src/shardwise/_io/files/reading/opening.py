@@ -31,11 +31,15 @@ _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 
 class Lazy:
-    """A stored array, or a part of one, that has not been read. `shardwise.DataLoader` reads each rank's rows of it.
+    """A Dataset returns this in place of a tensor, so that `shardwise.DataLoader` reads only each rank's rows.
+
+    It describes a stored array, or a part of one, that has not been read. So it cannot be transformed before the loader
+    has made it a ShardTensor.
 
     Args:
         source: A path or an array, as for `load`.
-        dtype: By default the one that the array's library decodes to. Masked integers need a float dtype here.
+        dtype: The dtype of the result, by default the one that the array's library decodes to. Integers with missing
+            elements need a float dtype, since a worker cannot know what the other ranks have found.
         region: The part to read, as for `load`.
         variable: A name, or a list of names, as for `load`.
     """

@@ -45,15 +45,15 @@ def save(
     A save that is cut short leaves the old values, or a part that `load` refuses as incomplete.
 
     Args:
-        target: A path, or an array. A path that ends in .nc, .h5 or .zarr gets that format, and any other a .npy file.
-            An array that only one rank has, while the others pass None, is filled by that rank.
-        x: The tensor, split or plain.
+        target: A path, or an array. A path that ends in .nc, .nc4, .h5, .hdf5 or .zarr gets that format, and any other
+            a .npy file. A link is followed. If one rank passes an array and the others None, that rank fills it.
+        x: The tensor to write. For a plain one, all ranks of the default mesh call this.
         region: The part of the array or file that `x` goes to, such as `{"time": 3}`. By default all of it.
         variable: The name under which to store `x`, such as "t" or "air/t", beside the file's other variables. With a
             list of names, each gets one index of the first dim of `x`. Without a name, `x` replaces the file.
         dims: The names of a new variable's dims, with those that `region` indexes. A dim indexed by an int grows.
-            A dict has each variable's own. If only some have a dim of levels, each of those gets one index of the
-            first dim of `x` for each level, as from `load`.
+            A dict gives each variable its own. If only some have a dim of levels, the first dim of `x` has a channel
+            for each of their levels, as `load` gives it. The numbers of levels come from `coords` or from the file.
         coords: The values along those dims, and scalar coordinates, by name. For a dim that `region` indexes, this
             step's value is enough.
         attrs: The variables' attributes, such as `{"units": "K"}`. A dict under the name of a variable or a coordinate
