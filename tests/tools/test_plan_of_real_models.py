@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import shardwise
 from shardwise import ShardError
+from shardwise._dispatch.deferred.aliases import aliases_of
 from tests.helpers.saved import allocator_peak
 from tests.large import large_from
 
@@ -218,6 +219,20 @@ def test_cached_tensors_break_neither_a_plan_nor_a_real_step(mesh, plan_first, w
                 assert found.ranks[0].peak == found.ranks[1].peak > x.nbytes
             else:
                 assert_close(step(shardwise.shard(x, 0)).full_tensor(), want)
+
+
+@pytest.mark.mesh(2)
+def test_a_cached_tensor_keeps_the_piece_that_a_real_step_computed(mesh):
+    def model(x):
+        return x * cached(len(x))
+
+    cached, x = lru_cache(table), torch.ones(40, 40)
+    with large_from(2048):
+        shardwise.split(model, 0, shardwise.init())(x)
+        pieces = aliases_of(cached(40))._pieces
+        (piece,) = pieces.values()
+        shardwise.plan(shardwise.split(model, 0), x, dim=0, ranks=2)
+    assert [id(kept) for kept in pieces.values()] == [id(piece)]
 
 
 @pytest.mark.mesh(2)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from shardwise._cache import BoundedCache
 from shardwise._dispatch.deferred.aliases import AliasGroup, aliases_of
 from shardwise._dispatch.deferred.nodes import RecordNode
 from shardwise._dispatch.deferred.views import ViewChain
@@ -135,8 +136,10 @@ def _values(box: Any) -> Any:
 
 
 def _boxes(box: Any, depth: int) -> Iterator[Any]:
-    """Yield `box` and the standard dicts and lists within it, down to `depth` levels."""
-    if depth and isinstance(box, dict | list) and type(box).__module__ in ("builtins", "collections"):
+    """Yield `box` and the standard dicts and lists and the bounded caches within it, down to `depth` levels."""
+    if not (depth and isinstance(box, dict | list)):
+        return
+    if type(box) is BoundedCache or type(box).__module__ in ("builtins", "collections"):
         yield box
         for item in list(_values(box)):
             yield from _boxes(item, depth - 1)
