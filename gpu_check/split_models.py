@@ -48,6 +48,6 @@ def _step(build: Callable[[], nn.Module], shape: tuple[int, ...], reaches: str) 
 SPLIT_MODELS = {
     "split, layers on static features": _step(_StaticFeatures, (ROWS, WIDTH), "lazy_clone"),
     "split, a window's mask": _step(
-        lambda: Function(_windowed, nn.Linear(WIDTH, WIDTH)), (1, 2, ROWS, WIDTH), "strips"
+        lambda: Function(_windowed, nn.Linear(WIDTH, WIDTH)), (1, 2, ROWS, WIDTH), "evaluate_in_strips"
     ),
 }

@@ -1,5 +1,6 @@
 """`make gpu-check`: its whole list runs here too, so that it cannot rot, and its comparison notices faults."""
 
+import ast
 import re
 import subprocess
 import sys
@@ -38,6 +39,17 @@ ROOT = Path(__file__).parents[2]
 def test_the_eager_checks_pass(mesh, precision):
     for name in (*LAYERS, *TRAINING, *PARALLEL, "torch nn.Transformer"):
         CHECKS[name](mesh, precision)
+
+
+def test_the_functions_that_checks_must_reach_exist():
+    """A check names one in a string, which a rename misses, and most checks run only among the slow tests."""
+    defined = set()
+    for path in Path(shardwise.__file__).parent.rglob("*.py"):
+        for node in ast.parse(path.read_text()).body:
+            owner, members = (f"{node.name}.", node.body) if isinstance(node, ast.ClassDef) else ("", [node])
+            defined |= {owner + member.name for member in members if isinstance(member, ast.FunctionDef)}
+    named = {getattr(check, "reaches", "") for check in CHECKS.values()} - {""}
+    assert named and not named - defined
 
 
 @pytest.mark.mesh(1, 2, 4)

@@ -360,7 +360,7 @@ def test_an_encoder_that_loses_track_of_its_padding_says_so(mesh):
 def test_the_cuda_kernels_accept_our_arguments(name, dropout):
     q, k = (torch.empty(2, heads, n, 8, dtype=torch.float16, device="meta") for heads, n in ((4, 5), (2, 7)))
     kernel = getattr(kernels, name)
-    options = kernels.Options(None if name == "_FLASH" else q.new_empty(1, 1, 5, 7), False, 1.0, dropout)
+    options = kernels.KernelOptions(None if name == "_FLASH" else q.new_empty(1, 1, 5, 7), False, 1.0, dropout)
     out, lse, *state = kernel.forward(q, k, k, options)
     grads = kernel.backward([out, q, k, k, out], lse, options, state if dropout else [])
     assert [x.shape for x in (out, lse, grads[0])] == [q.shape, q.shape[:3], q.shape]

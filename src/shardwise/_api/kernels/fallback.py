@@ -40,7 +40,7 @@ class TensorSummary(NamedTuple):
 
 
 def warn_of_gather(kernel: str, tensors: Iterable[tuple[str, Any]], reason: str = "", advice: str = "") -> None:
-    """Warn that a kernel gathers its named `tensors`. Pass one of the two texts that `Caller` takes."""
+    """Warn that a kernel gathers its named `tensors`. Pass one of the two texts that `ExternalCall` takes."""
     split = [(name, x) for name, x in tensors if type(x) is ShardTensor and x._spec.layout.splits]
     if split:
         operands = [Operand(name, ArgumentSlot(name), x, x._spec.layout) for name, x in split]
