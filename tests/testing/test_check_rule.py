@@ -31,6 +31,22 @@ def test_true_rules_pass_and_tell_their_splits():
     assert found == [(0, 0), (0, 1)]  # the second moves to the rows
 
 
+@pytest.mark.cpu_only
+def test_function_is_checked_by_its_class():
+    class Mean(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.rows = len(x)
+            return torch.from_numpy(x.detach().numpy().mean(0))
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad.expand(ctx.rows, -1) / ctx.rows
+
+    shardwise.rule(Mean, "rows _ -> _", mean="rows")
+    assert (0, 0) in check_rule(Mean, torch.randn(5, 3), ranks=2)
+
+
 def test_write_that_the_rule_leaves_out_is_found():
     def accumulate(x, total):
         total.numpy()[:] += x.detach().long().numpy()

@@ -1,5 +1,6 @@
 """This module has `check_rule`, which compares a kernel under its rule with the same kernel on whole tensors."""
 
+import pickle
 from collections.abc import Callable
 from itertools import product
 from typing import Any
@@ -16,7 +17,7 @@ from shardwise._tensor.nests import leaves_of, map_leaves
 from shardwise.testing._checking import SPLITS, as_call, raise_first_difference, run
 from shardwise.testing._recording import Recording, first_difference
 from shardwise.testing._splits import split
-from shardwise.testing._worker import without_tf32
+from shardwise.testing._worker import pickled_by_value, without_tf32
 
 TensorDim = tuple[int, int]
 """This is the number of a tensor among the inputs, and one of its dims."""
@@ -40,7 +41,8 @@ def check_rule(
     also fails if there is none.
     """
     kernel = kernel.apply if isinstance(kernel, type) and issubclass(kernel, torch.autograd.Function) else kernel
-    found = run(_on_rank, (kernel, inputs), tolerance, ranks=ranks, timeout=timeout)
+    # A rank unpickles this after `init`, since an alias of `apply` from before the first mesh may miss its rule.
+    found = run(_on_rank, pickled_by_value((kernel, inputs)), tolerance, ranks=ranks, timeout=timeout)
     raise_first_difference([difference for difference, _, _ in found])
     _, places, refusals = found[0]
     if not places:
@@ -49,10 +51,10 @@ def check_rule(
     return places
 
 
-def _on_rank(job: tuple[Any, Any], tolerance: float | None) -> tuple[str, list[TensorDim], list[str]]:
+def _on_rank(job: bytes, tolerance: float | None) -> tuple[str, list[TensorDim], list[str]]:
     """Return the first difference, the splits that ran on pieces, and the reasons why the others did not."""
     without_tf32()
-    kernel, inputs = job
+    kernel, inputs = pickle.loads(job)
     mesh = mesh_for("check_rule", None)
     kernel = kernel.to(mesh.device_type) if isinstance(kernel, torch.nn.Module) else kernel
     inputs = map_leaves(lambda x, _: x.detach().to(mesh.device_type), inputs)
