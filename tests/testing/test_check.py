@@ -16,6 +16,7 @@ from shardwise._ops.attention import balance
 from shardwise._ops.spatial import stencil, stencil_autograd
 from shardwise.testing import check
 from shardwise.testing._checking import _compare, _on_rank
+from shardwise.testing._costs import Cost, Measured, Report
 from shardwise.testing._thresholds import thresholds
 from tests.large import warned
 
@@ -99,6 +100,12 @@ def test_whatever_can_be_compared_can_be_measured(mesh, name):
     torch.manual_seed(0)
     difference, whole, split = _on_rank(cloudpickle.dumps((model, torch.randn(2, 24, 16))), 1, None)
     assert not difference and whole[0].memory > 0 and split[0].memory > 0
+
+
+@pytest.mark.parametrize(("memory", "is_explained"), [(32, False), (4096, True)])
+def test_report_explains_a_share_above_one(memory, is_explained):
+    whole, split = (Measured(cost, {"norm": cost}) for cost in (Cost(memory=64), Cost(memory=memory)))
+    assert ("A share above 1" in repr(Report.of(whole, [split, split]))) == is_explained
 
 
 @pytest.mark.mesh(2)

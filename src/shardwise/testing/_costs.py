@@ -86,8 +86,14 @@ class Report:
             gathers = f"<- {counted(split.gathers, 'GATHER')}" * bool(split.gathers)
             rows.append([name, *memory, *work, amount(split.sent), str(split.collectives), gathers])
         title = f"The most on any of {counted(self.ranks, 'rank')}. Even pieces have a share of {1 / self.ranks:.2f}"
-        rest = len(self.modules) - len(shown)
-        return f"{title} of one process.\n{table(rows, right=range(1, 7))}" + f"\nand {rest} more" * bool(rest)
+        lines = [f"{title} of one process.", table(rows, right=range(1, 7))]
+        if rest := len(self.modules) - len(shown):
+            lines.append(f"and {rest} more")
+        if any(0 < whole.memory < split.memory or 0 < whole.work < split.work for _, (whole, split) in shown):
+            lines.append(
+                "A share above 1 is a cost that splitting adds. It matters only if the figure beside it is large."
+            )
+        return "\n".join(lines)
 
 
 def _largest_of_each(costs: Sequence[Cost]) -> Cost:
