@@ -139,7 +139,7 @@ def test_show_two_mesh_dims(capsys):
         lines = shown(capsys, shardwise.shard(torch.ones(4), (None, 0), mesh))
         assert lines[1] == "mesh dim 'x' holds 2 copies" and lines[-1].startswith("ranks 1, 3 *")
         terms = ShardTensor.from_local(torch.ones(4), mesh, [Partial(), Replicate()], "chunk", (4,))
-        assert shown(capsys, terms)[1] == "mesh dim 'x' holds 2 terms of a pending sum"
+        assert shown(capsys, terms)[1] == "mesh dim 'x' holds 2 partial values of a pending sum"
 
 
 @pytest.mark.parametrize(("shape", "dim"), [((512,), 0), ((16, 32), (0, 1)), ((16, 32), (0, None))])

@@ -50,7 +50,7 @@ def _role(layout: Layout, axis: int) -> str:
             sizes += f", {empty} empty" * (empty > 0)
             return f"{name} splits dim {split.dim} into {sizes}" + f", in each of {split.outer} blocks" * split.strided
     if op := dict(layout.partials).get(axis):
-        return f"{name} holds {counted(mesh.shape[axis], 'term')} of a pending {op}"
+        return f"{name} holds {counted(mesh.shape[axis], 'partial value')} of a pending {op}"
     return f"{name} holds {mesh.shape[axis]} {'copies' if mesh.shape[axis] > 1 else 'copy'}"
 
 
