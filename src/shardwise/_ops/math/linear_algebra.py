@@ -10,7 +10,7 @@ from shardwise._dispatch.registry import DimLabels, decomposition
 from shardwise._dispatch.writes import refuse_resize
 from shardwise._layout.arranging import one_range_each
 from shardwise._ops.pieces import own_piece, wrap_result
-from shardwise._ops.rules import dims_named, independent_except, rule
+from shardwise._ops.rules import LabelFunction, dims_named, independent_except, rule
 from shardwise._tensor.core import ShardTensor
 
 
@@ -28,11 +28,11 @@ _batched_rule(
 )
 rule("_linalg_det linalg_det", "... _ _")  # of an empty batch they have no second derivative
 _batched_rule("linalg_pinv linalg_matrix_rank", "... _ _, ..., ...")
-_batched_rule("linalg_solve_triangular cholesky_solve triangular_solve", "... _ _, ... _ _")
+_batched_rule("cholesky_solve triangular_solve", "... _ _, ... _ _")
 _batched_rule("lu_unpack", "... _ _, ... _")
 rule("linalg_householder_product", "... _ _, ... _")
 rule("ormqr", "... _ _, ... _, ... _ _")
-_batched_rule("linalg_lu_solve linalg_ldl_solve", "... _ _, ... _, ... _ _")
+_batched_rule("linalg_ldl_solve", "... _ _, ... _, ... _ _")
 
 _MATRICES, _VECTORS = Pattern("... _ _, ... _ _"), Pattern("... _ _, ... _")
 
@@ -43,6 +43,15 @@ def solve_labels(call: Call) -> DimLabels | None:
     return (_VECTORS if b.ndim == 1 or (b.ndim == a.ndim - 1 and b.shape == a.shape[:-1]) else _MATRICES)(call)
 
 
+def right_hand_sides(factors: str) -> LabelFunction:
+    """Return the rule of a solver that takes `factors` and then B, whose columns are independent problems.
+
+    With `left=False` its rows are.
+    """
+    columns, rows = (Pattern(f"{factors}, ... {b} -> ... {b}") for b in ("_ columns", "rows _"))
+    return lambda call: (columns if call["left"] else rows)(call)
+
+
 def diag_embed_labels(call: Call) -> DimLabels:
     labels, ndim = iter(range(call.x.ndim - 1)), call.x.ndim + 1
     new = (call["dim1"] % ndim, call["dim2"] % ndim)
@@ -50,6 +59,8 @@ def diag_embed_labels(call: Call) -> DimLabels:
 
 
 _batched_rule("linalg_solve linalg_solve_ex _linalg_solve_ex", solve_labels)
+_batched_rule("linalg_solve_triangular", right_hand_sides("... _ _"))
+_batched_rule("linalg_lu_solve", right_hand_sides("... _ _, ... _"))
 rule("linalg_cross", lambda call: independent_except(call, dims_named(call, "dim"))._replace(broadcasts=True))
 rule("renorm", lambda call: independent_except(call, set(range(call.x.ndim)) - {call["dim"] % call.x.ndim}))
 rule("diag_embed", diag_embed_labels, takes_empty=True)
