@@ -291,6 +291,7 @@ def test_name_applies_when_its_module_is_imported(mesh):
         ("y: n -> n", {}, "argument names"),
         ("x: n, n -> n", {}, "named entries last"),
         ("n -> n", {"halo": {"t": 1}}, "no label"),
+        ("n -> n", {"halo": 1}, "rows by label"),
         ("n -> n", {"halo": {"n": -1}}, "from 0 up"),
         ("n ->", {"halo": {"n": 1}, "summed": "n"}, "count twice"),
         ("n ->", {"count": lambda x: 1}, "without `mean`"),

@@ -69,6 +69,8 @@ def rule(
     """
     labels = {"summed": summed, "whole": whole, "grouped": grouped, "mean": mean}
     names = {"added": added, "written": written, "unread": unread}
+    if halo and not (callable(halo) or isinstance(halo, Mapping)):
+        raise ShardError(f"rule got halo={halo!r} for {op!r}. Give the rows by label, as in halo={{'time': 1}}.")
     if dims is not None:
         kind: Callable[..., KernelRule] = PaddingRule if pads else KernelRule
         kind = partial(AttentionRule, attention=attention) if attention else kind

@@ -117,7 +117,10 @@ class KernelRule:
                 return "has `...` twice for one tensor. Name the dims that one of them stands for."
             unnamed = named.count(None)
             if None in named[unnamed:]:
-                return "has an entry without a name after one with a name. Put the named entries last."
+                return (
+                    "has an entry without a name after one with a name. Put the named entries last. Commas separate "
+                    "tensors, and spaces the dims of one."
+                )
             if tensors is not None and not any(named) and unnamed != len(tensors):
                 return f"labels {unnamed} arguments, but the op has the tensors {tensors}. Give an entry for each."
             labels |= {word.rstrip("?") for word in words}
