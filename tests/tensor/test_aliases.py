@@ -264,6 +264,29 @@ def test_local_map_refuses_a_write_that_would_not_reach_its_argument(mesh):
 
 
 @pytest.mark.mesh(2)
+def test_local_map_refuses_such_a_write_in_inference_mode(mesh):
+    for run in (lambda f: f, compiled):
+        with torch.inference_mode():
+            whole = numbers(mesh, 6)
+            x, other = split(whole, mesh, 0, "chunk"), split(whole, mesh, 0, "empty")
+            for options, args in [({"halo": 1}, [x]), ({}, [x, other])]:
+                torch._dynamo.reset()
+                assert_close(full(run(shardwise.local_map(lambda *pieces: pieces[-1], **options))(*args)), whole)
+                with pytest.raises(ShardError, match="wrote to an input"):
+                    run(shardwise.local_map(lambda *pieces: pieces[-1][:].mul_(2), **options))(*args)
+            want = whole * 2
+            run(shardwise.local_map(lambda piece: piece.mul_(2)))(x)
+            assert_close(full(x), want)
+
+
+@pytest.mark.mesh(2)
+def test_local_map_refuses_a_write_to_the_memory_of_a_resharded_input(mesh):
+    x, other = (split(numbers(mesh, 6), mesh, 0, kind) for kind in ("chunk", "empty"))
+    with pytest.raises(ShardError, match="wrote to an input"):
+        shardwise.local_map(lambda a, b: b.data.add_(a))(x, other)
+
+
+@pytest.mark.mesh(2)
 def test_a_write_to_one_ranks_piece_raises_on_all(mesh):
     for use in (full, lambda v: v.add_(1), lambda v: v.sum()):
         for through_view in (False, True):

@@ -29,14 +29,14 @@ from shardwise._tensor.conversions import checked_from_local
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import from_local, layout_on, redistributed, traced
 from shardwise._tensor.nests import leaves_of, map_leaves
-from shardwise._tensor.piece_writes import expose_piece
+from shardwise._tensor.piece_writes import WriteDetector, expose_piece
 from shardwise._tensor.placements import mesh_key, placements_of
 from shardwise._tensor.scope import SCOPE
 from shardwise._tensor.spec import dense_spec
 from shardwise._torch.distributed import world_store
 from shardwise._torch.functions import make_apply
 from shardwise._torch.state import storage_state
-from shardwise._torch.tensors import storage_id
+from shardwise._torch.tensors import storage_id, with_version
 
 EDGES = ("constant", "circular", "reflect", "replicate")
 NO_SPLIT_ARGUMENT = "local_map got no ShardTensor to put a halo round. Split an argument first."
@@ -124,7 +124,7 @@ def _set_weights(slots: list[tuple[dict[str, Any], str]], weights: list[Tensor])
 Widths = int | tuple[tuple[int, int], ...]
 """A halo is one width for all split dims, or pairs of a dim and its width."""
 _READ_ONLY = WeakIdKeyDictionary()
-"""This maps the pieces that the function must not write to, to the versions that they had."""
+"""This maps the pieces that the function must not write to, to their `WriteDetector`s."""
 
 
 def work_layout(lead: ShardTensor) -> Layout:
@@ -171,19 +171,19 @@ def _enter(lead: ShardTensor, tensors: list[Tensor], widths: Widths, edge: str) 
         pieces = [
             with_masked_gradient(x, x.new_ones(rows, dtype=torch.bool).any()) if x.requires_grad else x for x in pieces
         ]
-    for x, local in zip(tensors, pieces, strict=True):
-        own = x._local if type(x) is ShardTensor else x
-        if not local.is_inference() and (
-            (local.requires_grad and torch.is_grad_enabled()) or storage_id(local) != storage_id(own)
-        ):
-            _READ_ONLY[local] = local._version
+    for i, (x, local) in enumerate(zip(tensors, pieces, strict=True)):
+        is_copy = storage_id(local) != storage_id(x._local if type(x) is ShardTensor else x)
+        if is_copy or (local.requires_grad and torch.is_grad_enabled()):
+            pieces[i] = local = with_version(local)
+            # A piece with a halo is a copy for any split, like the result of `F.pad`, so stencils skip the comparison.
+            _READ_ONLY[local] = WriteDetector(local.detach(), by_value=is_copy and not margins)
     return pieces
 
 
 def _find_written_input(pieces: list[Tensor]) -> str:
     """Return an error message if the function wrote to a piece that is a copy or has a history of its own."""
     for local in pieces:
-        if local in _READ_ONLY and _READ_ONLY.pop(local) != local._version:
+        if local in _READ_ONLY and _READ_ONLY.pop(local).was_written():
             return (
                 f"The function wrote to an input of shape {tuple(local.shape)} that needs a gradient, or that got a "
                 "halo or other cuts. Write to a clone, and return that."

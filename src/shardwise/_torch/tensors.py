@@ -88,6 +88,14 @@ def storage_id(x: Tensor) -> int:
     return x.untyped_storage()._cdata
 
 
+def with_version(x: Tensor) -> Tensor:
+    """Return `x`, or for an inference tensor an ordinary alias, whose version counts writes in inference mode too."""
+    if not x.is_inference():
+        return x
+    with torch.inference_mode(False):
+        return torch.empty(0, dtype=x.dtype, device=x.device).set_(x)
+
+
 def has_aliases(x: Tensor) -> bool:
     """Return whether another tensor has the storage of `x`."""
     storage = x.untyped_storage()
