@@ -185,6 +185,31 @@ def test_what_is_no_padding_is_refused(mesh):
         shardwise.rule(pad_faces, "a b c d", pads=True)
 
 
+@pytest.mark.mesh(2)
+def test_a_label_on_a_dim_whose_rows_are_not_padded_alike_is_refused(mesh):
+    """None of these shows on an input with one row in that dim."""
+
+    def with_negated_wind(x):
+        border = x[:, :1].clone()
+        border[4:6] *= -1
+        return torch.cat([x, border], 1)
+
+    x = field(7, 4)
+    for function in (
+        with_negated_wind,
+        lambda x: torch.cat([x, x[:, :1].flip(-2)], 1),
+        lambda x: torch.cat([x, x[:, :1].roll(1, 0)], 1),
+        lambda x: torch.cat([x, x[:, :2].roll(1)], 1),
+        lambda x: torch.cat([x, x[:1, :1].expand(len(x), 1)], 1),
+        lambda x: torch.cat([x, x[torch.arange(len(x)) // 2, :1]], 1),
+    ):
+        shardwise.rule(function, "rows _", pads=True)
+        with pytest.raises(ShardError, match="along dim 0, which has a label"):
+            function(split(x, mesh, 1))
+        shardwise.rule(function, "_ _", pads=True)
+        check(function, [x], [split(x, mesh, 1)])
+
+
 EARTH2GRID = """
 import torch
 from tests.kernels.test_paddings import pad_faces

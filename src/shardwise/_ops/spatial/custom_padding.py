@@ -25,7 +25,7 @@ from shardwise._layout.sizes import dense_strides
 from shardwise._ops.indexing.routing import SplitTable, locate
 from shardwise._ops.pieces import accumulation_dtype, readonly_piece
 from shardwise._ops.spatial.halo_buffer import ReservedRows, from_halo_buffer, rows_to_reserve
-from shardwise._ops.spatial.padding_map import NotAPadding, PaddingMap, interior, trace_padding
+from shardwise._ops.spatial.padding_map import NotAPadding, PaddingMap, interior, require_rows_alike, trace_padding
 from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import from_local
@@ -122,6 +122,9 @@ def _margins(name: str, dims: Shape, shape: Shape, order: Order, dtype: torch.dt
         added = [a + b for a, b in zip(before, after, strict=True)]
         if any(m != n + rows or (rows and d not in dims) for d, (n, m, rows) in enumerate(zip(shape, y.shape, added))):
             raise NotAPadding("changes the size of a dim that has a label")
+        one_row = tuple(n if dim in dims else 1 for dim, n in enumerate(shape))
+        for dim in [dim for dim, n in enumerate(shape) if n != one_row[dim]]:
+            require_rows_alike(PADDINGS[name], one_row, dim)
     return PaddingMargins(before, after, order_of(y.shape, y.stride()) or tuple(range(y.ndim)))
 
 

@@ -1,11 +1,12 @@
 """Finding out what a user's padding function does, by running it once on the ids of its input's elements.
 
 Slices, flips, rotations and joins move those ids as they would move values. A sum or a product with a constant gives
-new ids, of which a table keeps the parts. Any other op is refused, so the map that is found is exact.
+new ids, of which a table keeps the parts. Any other op is refused, so the map that is found is exact. That run has one
+row in each dim with a label. A further run for each such dim, without data, checks that its rows are all padded alike.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -147,3 +148,51 @@ def _place_of(ids: Tensor, result: Tensor) -> Shape:
         if torch.equal(result[interior(place, ids.shape)], ids):
             return tuple(place)
     raise NotAPadding("returns a tensor that does not have its input inside it")
+
+
+_MARKED_ROWS = 1_000_003
+"""This size marks a dim. It is prime, so a dim that has all those rows has a multiple of it, also after a reshape."""
+
+
+class _RowWatcher(TorchDispatchMode):
+    """A dispatch mode that refuses the ops which pick or reorder the rows of a dim of `_MARKED_ROWS` rows."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self._dim = dim
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, result = op.overloadpacket.__name__, op(*args, **(kwargs or {}))
+        x = args[0] if args else None
+        if name not in _ZEROS and isinstance(x, Tensor) and x.is_floating_point() and (marked := _marked_dims(x)):
+            picks = any(y.numel() and not _marked_dims(y) for y in tree_leaves(result))
+            if picks or any(dim % x.ndim in marked for dim in _reordered_dims(name, *args)):
+                raise NotAPadding(f"calls {op} along dim {self._dim}, which has a label in place of `_`")
+        return result
+
+
+def _marked_dims(x: Tensor) -> list[int]:
+    return [dim for dim, size in enumerate(x.shape) if size and size % _MARKED_ROWS == 0]
+
+
+def _reordered_dims(name: str, x: Tensor, *args: Any) -> Sequence[int]:
+    """Return the dims of `x` along which an op may move elements although it keeps their number."""
+    match name, args:
+        case ("flip", [dims]) | ("roll" | "rot90", [_, dims]):
+            return dims
+        case "roll", _:
+            return range(x.ndim)
+        case "rot90", _:
+            return 0, 1
+        case "index_select" | "gather", [dim, *_]:
+            return [dim]
+        case "index" | "index_put_", [indices, *_]:
+            return [dim for dim, index in enumerate(indices) if index is not None]
+    return ()
+
+
+def require_rows_alike(padding: Callable[[Tensor], Any], shape: Shape, dim: int) -> None:
+    """Raise unless `padding` treats all rows along `dim` alike, for an input that otherwise has `shape`."""
+    x = torch.empty(*shape[:dim], _MARKED_ROWS, *shape[dim + 1 :], dtype=ID_DTYPE, device="meta")
+    with _RowWatcher(dim):
+        padding(x)
