@@ -131,8 +131,7 @@ def test_a_module_has_these_names_and_no_others_of_ours(module):
 
 
 def test_the_tensor_adds_these_names_to_torchs():
-    hooks = {"fsdp_pre_all_gather", "fsdp_post_all_gather"}
-    assert names_in(ShardTensor) - names_in(torch.Tensor) - hooks == set(map(name_of, PUBLIC[ShardTensor]))
+    assert names_in(ShardTensor) - names_in(torch.Tensor) == set(map(name_of, PUBLIC[ShardTensor]))
 
 
 @pytest.mark.parametrize("owner", PUBLIC, ids=lambda owner: owner.__name__)

@@ -204,10 +204,11 @@ def test_data_parallel_beside_tensor_parallel(mesh):
         return x.chunk(2)[replicas.get_local_rank()]
 
     assert_close(train(ddp(parallel(), replicas), own_samples, (4, 4)), want)
-    with pytest.raises(ShardError, match="ignored_params"):
-        train(fsdp(parallel(), replicas), own_samples, (4, 4))
     columns = parallelize_module(copy.deepcopy(plain), mesh["y"], {"1": ColwiseParallel(output_layouts=Replicate())})
-    assert_close(train(fsdp(columns, replicas), own_samples, (4, 4)), want)
+    for model in (parallel(), columns):
+        with pytest.raises(ShardError, match="ignored_params"):
+            fully_shard(model, mesh=replicas)
+        assert isinstance(model[1].weight, ShardTensor)
     model = parallel()
     fully_shard(model, mesh=replicas, ignored_params={p for p in model.parameters() if isinstance(p, ShardTensor)})
     with shardwise.no_gather():

@@ -91,6 +91,24 @@ def test_a_call_whose_result_differs_between_ranks_is_refused(mesh):
     assert_close(full(x), whole)
 
 
+@pytest.mark.mesh(2)
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_such_a_call_is_refused_in_compiled_code_too(mesh, fullgraph):
+    whole = torch.arange(4.0)
+    x = split(whole, mesh, 0)
+    for call in (
+        lambda x: dist.reduce_scatter_tensor(x, torch.arange(8.0)),
+        lambda x: dist.reduce_scatter(x, [whole, whole + 1]),
+        lambda x: dist.all_to_all_single(input=whole, output=torch.empty_like(x)),
+    ):
+        with pytest.raises(ShardError, match="torch.distributed's .* cannot take"):
+            torch.compile(call, backend="aot_eager", fullgraph=fullgraph)(x)
+    assert_close(full(x), whole)
+    plain = torch.zeros(2)
+    torch.compile(lambda x: dist.reduce_scatter_tensor(plain, x), backend="aot_eager", fullgraph=fullgraph)(x)
+    assert_close(plain, 2 * whole.chunk(2)[dist.get_rank()])
+
+
 def made_in_each_way(mesh):
     x = shardwise.shard(torch.ones(6, 4), 0, mesh)
     arriving = x.redistribute(placements=[Replicate()], async_op=True)

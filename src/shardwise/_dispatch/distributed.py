@@ -13,11 +13,13 @@ from torch import Tensor
 
 from shardwise._dispatch.call import ArgumentSlot, Operand
 from shardwise._dispatch.gather import ExternalCall, gather_warning_for
+from shardwise._errors import ShardError
 from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import piece, whole
 from shardwise._tensor.materialized import overwrite
 from shardwise._torch.dispatcher import OpOverload, tree_leaves, tree_map_only
+from shardwise._torch.dynamo import before_traced_collectives
 
 _WRITING = ("allreduce_", "allreduce_coalesced_", "broadcast_", "allgather_", "_allgather_base_")
 """These write the same values to their first argument on every rank, so a ShardTensor can hold the result."""
@@ -36,10 +38,7 @@ def run_distributed(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any])
         for x in tree_leaves(args[i] if i < len(args) else kwargs.get(parameter.name)):
             if type(x) is ShardTensor:
                 if not (writes or _is_read_by_all(op, parameter)):
-                    raise refusal(
-                        f"torch.distributed's {op} cannot take {x!r} as `{parameter.name}`. Pass x.to_local() to "
-                        "communicate this rank's piece, or x.full_tensor(), called on all ranks, for the whole tensor."
-                    )
+                    raise _cannot_take(str(op), x, parameter.name)
                 operands.append(Operand(parameter.name, ArgumentSlot(i), x, x._spec.layout))
                 tensors.append(x)
     caller = ExternalCall(str(op), tensors[0]._spec.traced)
@@ -61,3 +60,19 @@ def _is_read_by_all(op: OpOverload, parameter: Any) -> bool:
     """Return whether the op only reads this argument, and does so on every rank, as the gather needs."""
     is_input = parameter.name.startswith("input") and parameter.alias_info is None
     return is_input and op.namespace != "symm_mem" and op.overloadpacket.__name__ != "scatter_"
+
+
+def _cannot_take(call: str, x: Tensor, argument: str) -> ShardError:
+    return refusal(
+        f"torch.distributed's {call} cannot take {x!r} as `{argument}`. Pass x.to_local() to communicate this rank's "
+        "piece, or x.full_tensor(), called on all ranks, for the whole tensor."
+    )
+
+
+def _refuse_traced_output(call: str, output: Tensor) -> None:
+    """Refuse in compiled code what eager code does. Only reduce-scatters and all-to-alls have an `output`."""
+    if type(output) is ShardTensor:
+        raise _cannot_take(call, output, "output")
+
+
+before_traced_collectives(_refuse_traced_output)

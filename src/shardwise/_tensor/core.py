@@ -27,6 +27,7 @@ from shardwise._tensor.subclasses import constructor, conversion_to
 from shardwise._torch.autograd import is_starting_gradient
 from shardwise._torch.dispatcher import INTERCEPTED, OpOverload, before_data_is_taken, disabled_torch_function_impl
 from shardwise._torch.dynamo import DYNAMIC_DIMS, dynamo_frame, never_compile
+from shardwise._torch.fsdp import before_fsdp_shards
 from shardwise._torch.tensors import make_wrapper_subclass, set_geometry, set_throw_on_mutable_data_ptr
 from shardwise._torch.tracing import bypass_graph_cache, is_traced
 
@@ -484,17 +485,6 @@ class ShardTensor(Tensor):
         """Give one of those boxes, as a view of the piece."""
         return IMPL.box_at(self, index)
 
-    # The hooks of FSDP2.
-
-    def fsdp_pre_all_gather(self, *args: Any) -> NoReturn:
-        """Refuse to be a parameter of FSDP2, which would take the piece for the whole."""
-        raise refusal(
-            "fully_shard cannot shard a parameter that is a ShardTensor. Pass those as ignored_params, and split "
-            "the batch over FSDP2's mesh as a ShardTensor, so that their gradients are summed over it."
-        )
-
-    fsdp_post_all_gather = fsdp_pre_all_gather
-
 
 _STATE = ("_spec", "_source", "_local", "_materialized", "_tracked", "_size_tensor", "_placeholder", "size", "stride")
 """The attributes that say which values a tensor has. While tracing, `force_symbolic` sets the last two."""
@@ -511,7 +501,16 @@ def _refuse_as_plain_data(target: Tensor, source: Tensor) -> None:
         raise refusal(f"{source!r} cannot be the data of a plain tensor. Wrap it in a new nn.Parameter instead.")
 
 
+def _refuse_under_fsdp(name: str, parameter: Tensor) -> None:
+    if type(parameter) is ShardTensor:
+        raise refusal(
+            f"fully_shard cannot shard the parameter {name!r}, which is {parameter!r}. Pass split parameters as "
+            "ignored_params, and split the batch over FSDP2's mesh, so that their gradients are summed over it."
+        )
+
+
 before_data_is_taken(_refuse_as_plain_data)
+before_fsdp_shards(_refuse_under_fsdp)
 
 
 def bare_wrapper(spec: Spec, device: torch.device) -> ShardTensor:

@@ -128,6 +128,18 @@ def answer_hasattr(cls: type) -> None:
         return original(variable, *args, **kwargs)
 
 
+def before_traced_collectives(check: Callable[[str, Any], None]) -> None:
+    """Have `check(name, output)` see each call of `torch.distributed` with an `output` that Dynamo is to rewrite."""
+
+    @replaces("traced collectives")
+    def rewrite(original: Any, variable: Any, frame: Any, args: Any, kwargs: Any, /) -> Any:
+        output = inspect.signature(variable.fn).bind(*args, **kwargs).arguments.get("output")
+        if isinstance(output, torch._dynamo.variables.TensorVariable):
+            with as_hard_error():
+                check(variable.fn.__name__, output.as_proxy().node.meta["example_value"])
+        return original(variable, frame, args, kwargs)
+
+
 T = TypeVar("T")
 
 CURRENT = SimpleNamespace()

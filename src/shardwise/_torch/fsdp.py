@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed._composable_state import _module_state_mapping
 
 from shardwise._torch.autograd import stored_grad
-from shardwise._torch.patches import changes, check_use, install
+from shardwise._torch.patches import changes, check_use, install, replaces
 from shardwise._torch.versions import before
 
 
@@ -85,6 +85,15 @@ def fsdp_weights() -> dict[int, tuple[Any, Any]]:
 
 def _unsharded_once(group: Any) -> list[Any]:
     return [param for param in group.fsdp_params if hasattr(param, "_unsharded_param")]
+
+
+def before_fsdp_shards(check: Callable[[str, Tensor], None]) -> None:
+    """Have `fully_shard` call `check(name, parameter)` for each parameter that it is to manage, before it takes any."""
+
+    @replaces("FSDP2's parameters")
+    def verify(original: Any, name: str, parameter: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        check(name, parameter)
+        return original(name, parameter, *args, **kwargs)
 
 
 @changes("FSDP2's forward")

@@ -125,6 +125,22 @@ PATCHES = {
         drop_when="Torch has the hook that the patch above lacks, and Dynamo traces it.",
         feature=STAGES["compiler"],
     ),
+    "traced collectives": Patch(
+        f"{_VARIABLES}.functions:CollectiveFunctionRewriteVariable.call_function",
+        "mesh",  # Dynamo may not have looked at the arguments yet
+        reason="Dynamo turns a call such as `dist.reduce_scatter` into a functional collective and a `copy_`, which "
+        "would put values that differ between the ranks into a ShardTensor.",
+        drop_when="A tensor subclass among the arguments sees such a call before Dynamo rewrites it.",
+        feature=STAGES["compiler"],
+    ),
+    "FSDP2's parameters": Patch(
+        f"{_FSDP}._fsdp_init:_verify_managed_param",
+        "mesh",
+        reason="`fully_shard` would gather a split parameter for good, or take its piece for the whole.",
+        drop_when="`fully_shard` asks a tensor subclass before it shards it. Its hooks run only in forward.",
+        feature=STAGES["FSDP2"],
+        called_in=f"{_FSDP}._fsdp_init",
+    ),
     "imports": Patch(
         "sys:meta_path",
         "mesh",
