@@ -434,7 +434,11 @@ def test_graphs_of_pyg_are_batches(mesh):
         assert (found.num_graphs, found.num_nodes, found.edge_index.piece_sizes()) == (2, 11, (11, 11))
         assert_close({key: full(value) for key, value in found}, want.to_dict())
     assert type(want.x) is torch.Tensor
-    assert shardwise.shard({"graph": want}, 0, mesh)["graph"].edge_index.piece_sizes() == (11, 11)
+    nested = {"graphs": [want], "step": 3}
+    for found in (shardwise.shard(nested, 0, mesh), shardwise.scatter(None if dist.get_rank() else nested, 0, mesh)):
+        (graph,) = found["graphs"]
+        assert (graph.num_graphs, graph.x.piece_sizes(), graph.edge_index.piece_sizes()) == (2, (6, 5), (11, 11))
+        assert_close({key: full(value) for key, value in graph}, want.to_dict())
     mixed = HeteroData(paper={"x": want.x}, paper__cites__paper={"edge_index": want.edge_index})
     found = shardwise.shard(mixed, 0, mesh)
     assert found["paper"].x.piece_sizes() == (6, 5) and found["cites"].edge_index.piece_sizes() == (11, 11)
