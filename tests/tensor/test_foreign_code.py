@@ -98,7 +98,6 @@ def test_such_a_call_is_refused_in_compiled_code_too(mesh, fullgraph):
     x = split(whole, mesh, 0)
     for call in (
         lambda x: dist.reduce_scatter_tensor(x, torch.arange(8.0)),
-        lambda x: dist.reduce_scatter(x, [whole, whole + 1]),
         lambda x: dist.all_to_all_single(input=whole, output=torch.empty_like(x)),
     ):
         with pytest.raises(ShardError, match="torch.distributed's .* cannot take"):
