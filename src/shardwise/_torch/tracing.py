@@ -330,9 +330,11 @@ def has_memo(shape_env: Any) -> bool:
 def symbolic_key(value: Any) -> Any:
     """Return a key that is equal for arguments whose sizes are equal expressions. Unlike `==`, it adds no guard."""
     if isinstance(value, Tensor):
-        if not value._has_symbolic_sizes_strides:  # eager code pays no call for each size
-            return value.shape, value.stride(), value.dtype, value.device
-        return symbolic_key(value.shape), symbolic_key(value.stride()), value.dtype, value.device
+        shape, stride = value.shape, value.stride()
+        # Eager code pays no call for each size. Torch's own flag for this misses a SymInt that is a constant.
+        if torch.SymInt not in map(type, (*shape, *stride)):
+            return shape, stride, value.dtype, value.device
+        return symbolic_key(shape), symbolic_key(stride), value.dtype, value.device
     if isinstance(value, list | tuple):
         return tuple(map(symbolic_key, value))
     return type(value), value.node.expr if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) else value
