@@ -321,6 +321,23 @@ def test_what_would_be_silently_wrong_is_refused(mesh):
         shifted(split(x, mesh, 0, "chunk"), weight=weight)
 
 
+@pytest.mark.mesh(2)
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_draw_is_refused_in_compiled_code_too(mesh, fullgraph):
+    def attend(x, p):
+        return F.dropout(F.scaled_dot_product_attention(x, x, x), p)
+
+    def model(x, p):
+        return attend(x + 0 * torch.rand(()), p)
+
+    shardwise.rule(attend, "n _ _ _ -> n _ _ _")
+    (x,) = tensors((4, 2, 3, 8))
+    part, compiled = split(x, mesh, 0), torch.compile(model, backend="aot_eager", fullgraph=fullgraph)
+    assert_close(compiled(part, 0).full_tensor(), model(x, 0))
+    with pytest.raises(ShardError, match="random numbers"):
+        compiled(part, 0.5)
+
+
 @pytest.mark.mesh(2, 3)
 def test_kernel_that_adds_a_sum_to_an_argument(mesh):
     def accumulate(x, total):

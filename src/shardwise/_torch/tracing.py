@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
-from itertools import product
+from itertools import islice, product
 from typing import Any, NoReturn
 from weakref import ref
 
@@ -310,6 +310,30 @@ def graph_being_traced() -> object | None:
     """Return an object that identifies the graph being recorded, or None in a run that only finds shapes."""
     mode = get_proxy_mode()
     return None if mode is None else vars(mode.tracer).setdefault("_shardwise_token", object())
+
+
+def watch_for_draws() -> None:
+    """Mark the end of the graph being recorded, if there is one, for `has_traced_a_draw`."""
+    if (mode := get_proxy_mode()) is not None:
+        vars(mode.tracer)["_shardwise_watched_from"] = len(mode.tracer.graph.nodes)
+
+
+def has_traced_a_draw() -> bool:
+    """Return whether one of torch's ops that was recorded since `watch_for_draws` draws random numbers."""
+    if (mode := get_proxy_mode()) is None:
+        return False
+    nodes = mode.tracer.graph.nodes
+    return any(map(_draws, islice(reversed(nodes), len(nodes) - vars(mode.tracer)["_shardwise_watched_from"])))
+
+
+def _draws(node: torch.fx.Node) -> bool:
+    """Attention and its like have the tag of random ops even while an argument turns their dropout off."""
+    op: Any = node.target
+    if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()) or op.namespace not in ("aten", "prims"):
+        return False
+    defaults = {parameter.name: parameter.default_value for parameter in op._schema.arguments}
+    arguments = defaults | dict(zip(defaults, node.args)) | node.kwargs
+    return all(arguments.get(name) != 0 for name in ("dropout_p", "dropout", "p", "train", "training"))
 
 
 _MEMO = "_shardwise_memo"

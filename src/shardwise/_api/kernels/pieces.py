@@ -33,10 +33,15 @@ from shardwise._tensor.spec import Order, dense_spec, order_of
 from shardwise._torch.checkpoints import len_torch_dispatch_stack
 from shardwise._torch.device_cache import is_capturing
 from shardwise._torch.dispatcher import disable_current_modes
+from shardwise._torch.dynamo import hard_error
 from shardwise._torch.tensors import storage_id
-from shardwise._torch.tracing import size_hint
+from shardwise._torch.tracing import has_traced_a_draw, size_hint, watch_for_draws
 
 HaloWidths = dict[Hashable, tuple[int, int]]
+_HAS_DRAWN = (
+    "has a rule and has drawn random numbers, so the ranks would get the same for different rows. Move the draw out of "
+    "it, or limit the rule to the calls without one, by `when`."
+)
 
 
 @graph_call
@@ -66,6 +71,8 @@ def enter(fields: tuple[Any, ...], widths: Sequence[int], tensors: list[Tensor])
         elif value.splits and x.is_contiguous():  # a kernel may rely on that, and a cut or a halo is a strided view
             local = local.contiguous()
         pieces.append(_padded(local, x, value, labels, plan, padded, margins) if padded else local)
+    if plan.traced:
+        watch_for_draws()
     return pieces
 
 
@@ -142,6 +149,8 @@ def leave(
         plan = plan_for(fields, tensors)
     except RuleDoesNotFit:
         return fallback.leave_whole(tensors, pieces, results)
+    if plan.traced and plan.cuts and has_traced_a_draw():
+        raise hard_error(f"{request.kernel} {_HAS_DRAWN}")
     if plan.cuts and (problem := find_stray_weight(results, pieces)):
         raise refusal(f"{request.kernel} has a rule, but its results cannot be joined. {problem}")
     joiner = _Joiner(request, rule_labels, plan, _margins(plan, request, widths), counts)
@@ -291,7 +300,4 @@ def require_no_draw(fields: tuple[Any, ...], tensors: list[Tensor], state: Tenso
     with disable_current_modes() if len_torch_dispatch_stack() else nullcontext(), suppress(RuleDoesNotFit):
         is_same = torch.equal(state, default_generator(tensors[0].device).get_state())
         if not is_same and plan_for(fields, tensors).cuts:
-            raise refusal(
-                f"{fields[0]} has a rule and has drawn random numbers, so the ranks would get the same for different "
-                "rows. Move the draw out of it, or limit the rule to the calls without one, by `when`."
-            )
+            raise refusal(f"{fields[0]} {_HAS_DRAWN}")
