@@ -93,7 +93,8 @@ def with_version(x: Tensor) -> Tensor:
     if not x.is_inference():
         return x
     with torch.inference_mode(False):
-        return torch.empty(0, dtype=x.dtype, device=x.device).set_(x)
+        alias = torch.empty(0, dtype=x.dtype, device=x.device)
+        return alias.set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())
 
 
 def has_aliases(x: Tensor) -> bool:
