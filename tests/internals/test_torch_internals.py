@@ -21,6 +21,7 @@ OTHER_LIBRARIES = {
     *("_mixed_norm", "_null_callback", "_rms_norm"),  # of torchdiffeq
     *("_build_kernel_split_csr", "_build_psi_segments", "_get_psi", "_maybe_kpack_psi", "_split_csr_python_offsets"),
     "_cubed_conv_wrapper",  # of PhysicsNeMo; the row above is of torch-harmonics
+    "_run_finalizers",  # of multiprocessing
 }
 """Private names that are not torch's. The tests of files, metrics, trainers and kernels run the code that uses them."""
 
