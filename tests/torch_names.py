@@ -31,7 +31,6 @@ WELL_KNOWN = (
 """Private names that torch's developers use every day. Any package may use them as they are."""
 
 UNTYPED = (
-    "torch.Tensor._has_symbolic_sizes_strides",
     "torch.Tensor._post_accumulate_grad_hooks",
     "torch._C._FunctionBase._sequence_nr",
     "torch._C._FunctionBase._set_sequence_nr",
