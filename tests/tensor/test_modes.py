@@ -32,7 +32,7 @@ def test_autocast_chooses_the_dtypes_of_one_process(mesh):
         with torch.autocast(mesh.device_type, torch.bfloat16):
             h = F.linear(x, w, w[0])
             loss = F.cross_entropy(h, torch.arange(4, device=x.device))
-            return h, h @ w, h.softmax(1), h.mean(1), h.prod(1), h.cumsum(1), torch.cat([h, x], 1), loss
+            return h, h @ w, h.softmax(1), h.mean(1), (h + 1).prod(1), h.cumsum(1), torch.cat([h, x], 1), loss
 
     x, w = (randn(mesh, n, 6).mul(0.3).requires_grad_() for n in (4, 6))
     for dims, kind in layouts(mesh)[1:3]:
