@@ -60,6 +60,7 @@ def pytest_collection_modifyitems(config, items):
 def pytest_configure(config):
     config.addinivalue_line("markers", "cpu_only: the test's ranks and scripts stay on the CPU, even beside GPUs")
     config.addinivalue_line("markers", "diverges: the test leaves its ranks out of step, so that they are replaced")
+    config.addinivalue_line("markers", "new_ranks: the test needs ranks on which no other test has run")
     config.addinivalue_line("markers", "plans: the test calls shardwise.plan, which CPU-only builds of torch lack")
 
 
@@ -111,6 +112,8 @@ def pytest_pyfunc_call(pyfuncitem):
     timeout = mark.kwargs.get("timeout", DEFAULT_TIMEOUT)
     size = math.prod(shape)
     pool = shared_pool(size, "cpu") if GPUS and pyfuncitem.get_closest_marker("cpu_only") else shared_pool(size)
+    if pyfuncitem.get_closest_marker("new_ranks"):
+        pool.close()
     try:
         verdicts, failed, logs = zip(*pool.run(on_rank.run_test, test, shape, timeout=timeout))
     except RankError as error:

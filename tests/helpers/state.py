@@ -15,6 +15,7 @@ import torch
 
 import shardwise
 from shardwise._api.rule import RULE_CALLS
+from shardwise._comm.groups import DEVICE_TYPES
 from shardwise._compile import dynamic_dims
 from shardwise._dispatch import gather
 from shardwise._ops.attention import deferred_masks

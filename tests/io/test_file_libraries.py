@@ -224,7 +224,9 @@ def test_one_path_on_the_disks_of_two_machines(mesh, tmp_path):
 
 
 @pytest.mark.mesh(2)
+@pytest.mark.new_ranks
 def test_save_refuses_a_temporary_target(mesh, tmp_path):
+    """A failed compilation leaves Dynamo's frame hook on for good, and a caller then holds on to its arguments."""
     own, values = tmp_path / str(dist.get_rank()), np.zeros((6, 4))
     x = shardwise.ones(4, dim=0, device_mesh=mesh)
     path = write_netcdf(tmp_path / "x.nc", {"t": (values, None, {})})
