@@ -40,6 +40,8 @@ def _reset_shardwise(static_first):
     dynamic_dims.STATIC_FIRST = static_first
     start._default = None
     DEFAULT_MESH.set("")
+    if not torch.cuda.is_available():
+        DEVICE_TYPES.discard("cuda")  # a mesh of fake GPUs would change how every later backward runs
     RULE_CALLS.clear()  # the rules that `shardwise.testing` repeats on its ranks
     gather.WARNED.clear()
     routing._KEPT.clear()

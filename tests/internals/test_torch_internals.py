@@ -13,7 +13,6 @@ from shardwise._tensor.core import _STATE
 from tests.torch_names import INTERNALS, SOURCE, UNTYPED, WELL_KNOWN, is_well_known, missing_names, required_names
 
 OTHER_LIBRARIES = {
-    "_run_finalizers",  # of multiprocessing
     *("_attributes", "_data", "_dset", "_h5ds", "_in_memory"),  # of the file libraries
     *("_buffers", "_sync_dist", "_synced", "_synced_tensors"),  # of metrics
     *("_accelerator_connector", "_combined_loader", "_data_fetcher", "_is_accelerate_prepared", "_restarting"),
