@@ -254,6 +254,7 @@ def assert_nothing_left(model):
     assert b"shardwise" not in pickle.dumps(model)
 
 
+@pytest.mark.oldest_torch
 @pytest.mark.mesh(2)
 def test_one_rank_takes_the_split_off_and_exports(mesh):
     class Doubled(torch.autograd.Function):

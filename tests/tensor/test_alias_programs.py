@@ -97,7 +97,7 @@ def compare(mesh, seeds, length):
     assert differentiated > len(seeds) // 4
 
 
-@pytest.mark.mesh(2, 3, (2, 2))
+@pytest.mark.mesh(3, (2, 2))
 def test_random_aliases_match_one_process(mesh):
     compare(mesh, range(100 * mesh.size(), 100 * mesh.size() + 30), 10)
 

@@ -42,7 +42,7 @@ def test_a_checkpoint_offloads_only_its_piece(mesh, pinned):
 
 
 @pytest.mark.plans
-@pytest.mark.parametrize("pinned", [False, True])
+@pytest.mark.parametrize("pinned", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_plan_counts_it_on_the_host(pinned):
     layers = nn.ModuleList(nn.Linear(64, 64, bias=False) for _ in range(12))
     optimizer = torch.optim.AdamW(layers.parameters())

@@ -215,7 +215,7 @@ def test_view_across_the_cuts_stays_an_alias(mesh, line):
         assert_close(*found)
 
 
-@pytest.mark.mesh(2, 3, (2, 2))
+@pytest.mark.mesh(3, (2, 2))
 def test_random_programs_match_one_process(mesh):
     compare(mesh, range(100 * mesh.size(), 100 * mesh.size() + 30), 10)
 

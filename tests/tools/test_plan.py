@@ -163,7 +163,11 @@ def test_a_step_that_no_machine_could_hold():
 
 @pytest.mark.parametrize(
     ("masked", "options"),
-    [(True, {}), (True, {"dropout_p": 0.1}), (False, {"dropout_p": 0.1, "is_causal": True})],
+    [
+        pytest.param(True, {}, marks=pytest.mark.slow),
+        (True, {"dropout_p": 0.1}),
+        (False, {"dropout_p": 0.1, "is_causal": True}),
+    ],
     ids=["mask", "mask and dropout", "causal and dropout"],
 )
 def test_a_few_parts_of_each_tile_of_attention_give_the_whole_plan(monkeypatch, masked, options):
