@@ -226,7 +226,7 @@ def test_one_path_on_the_disks_of_two_machines(mesh, tmp_path):
 @pytest.mark.mesh(2)
 @pytest.mark.new_ranks
 def test_save_refuses_a_temporary_target(mesh, tmp_path):
-    """A failed compilation leaves Dynamo's frame hook on for good, and a caller then holds on to its arguments."""
+    """A failed compilation leaves Dynamo's frame hook on for good, and `save` then knows only NumPy's temporaries."""
     own, values = tmp_path / str(dist.get_rank()), np.zeros((6, 4))
     x = shardwise.ones(4, dim=0, device_mesh=mesh)
     path = write_netcdf(tmp_path / "x.nc", {"t": (values, None, {})})
@@ -271,6 +271,23 @@ def test_save_refuses_a_temporary_target(mesh, tmp_path):
             shardwise.save(view(), x)
         assert (view() == 1).all()
         dist.barrier()
+
+
+@pytest.mark.mesh(2)
+def test_save_refuses_a_copy_of_a_stored_array_after_a_failed_compilation(mesh, tmp_path):
+    with pytest.raises(torch._dynamo.exc.Unsupported):
+        torch.compile(lambda x: (torch._dynamo.graph_break(), x), backend="eager", fullgraph=True)(torch.ones(1))
+    own, values = tmp_path / str(dist.get_rank()), np.zeros((6, 4))
+    x, stored = shardwise.ones(4, dim=0, device_mesh=mesh), zarr.create_array(own, data=values)
+    with h5py.File(own / "x.h5", "w") as hdf5:
+        hdf5["x"] = values
+        for copy in (lambda: stored[3], lambda: stored[:][3], lambda: hdf5["x"][3]):
+            with pytest.raises(ShardError, match="temporary array"):
+                shardwise.save(copy(), x)
+    named = stored[3]
+    for view in (lambda: named, lambda: values[3]):
+        shardwise.save(view(), x)
+        assert (view() == 1).all()
 
 
 @pytest.mark.mesh(2)

@@ -1,9 +1,11 @@
 """This module has `save`, and its routes into an open array and into a new .npy file."""
 
 import os
+import sys
 import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -61,6 +63,7 @@ def save(
         global_attrs: The file's attributes, such as `{"title": "A forecast"}`.
         compression: The level of gzip for a new variable, from 1 to 9.
     """
+    is_temporary = _is_callers_temporary(sys.getrefcount(target), target)
     failure = f"save cannot write {'the array' if target is None else name_of(target)}"
     pieces = PiecesToSave(x, mesh_info_for(x, target), failure)
     options = SaveOptions(variable, dims, coords, attrs, global_attrs, compression)
@@ -71,7 +74,7 @@ def save(
         memory = private_memory(target)
         alive = None if memory is None else weakref.ref(memory)
         del memory, target
-        on_all_ranks(pieces.mesh, failure, lambda: _check_alive(alive))
+        on_all_ranks(pieces.mesh, failure, lambda: _check_alive(alive, is_temporary))
     elif Path(target).suffix.lower() in SUFFIXES:
         save_variables(x, pieces, Path(target), options, region, failure)
     elif region is None:
@@ -82,8 +85,29 @@ def save(
         _to_array(pieces, maps[0], _holders(maps[0], pieces, region, options, failure), failure)
 
 
-def _check_alive(memory: weakref.ref[Any] | None) -> None:
-    if memory is not None and memory() is None:
+def _is_callers_temporary(references: int, target: Any) -> bool:
+    """Return whether a NumPy array, to which `save` has found so many references, ends when that call does.
+
+    Usually `save` can drop such an argument and see it end. But a failed compilation leaves Dynamo's frame hook on for
+    good, and callers then hold their arguments until the call returns. Two trial calls tell what the count means.
+    """
+
+    def count(argument: object) -> int:
+        return sys.getrefcount(argument)
+
+    named = object()
+    if not isinstance(target, np.ndarray) or not references == count(object()) < count(named):
+        return False
+    while isinstance(target.base, np.ndarray):
+        holder = SimpleNamespace(base=object())
+        if sys.getrefcount(target.base) != sys.getrefcount(holder.base):  # something other than this view has it
+            return False
+        target = target.base
+    return target.base is None
+
+
+def _check_alive(memory: weakref.ref[Any] | None, is_temporary: bool) -> None:
+    if memory is not None and (is_temporary or memory() is None):
         raise ValueError(
             "it is a temporary array, so nothing is stored. Indexing a zarr, HDF5 or NetCDF array, as in z[3], gives "
             "a copy. Pass the array that owns the values, and region=3"
