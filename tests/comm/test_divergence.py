@@ -230,8 +230,8 @@ def test_a_host_that_runs_ahead_of_its_gpu_is_no_fault(started, is_deadlock):
     log = call_log.CallLog("log", [0, 1], 0)
     logs = {"log": diagnosis.LogReport([log.add(("halo", ""))], log.peers, True)}
     reports = [
-        diagnosis.RankReport(logs, is_blocked=True, group="0", started={"0": started}),
-        diagnosis.RankReport(is_blocked=True, group="0", started={"0": 5}),
+        diagnosis.RankState(logs, is_blocked=True, group="0", started={"0": started}),
+        diagnosis.RankState(is_blocked=True, group="0", started={"0": 5}),
     ]
     assert bool(diagnosis.deadlock(0, reports.__getitem__)) == is_deadlock
 

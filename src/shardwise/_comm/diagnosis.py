@@ -27,7 +27,7 @@ class LogReport(NamedTuple):
     in_one_order: bool
 
 
-class RankReport(NamedTuple):
+class RankState(NamedTuple):
     """The state of one rank, as its watchdog publishes it in the store."""
 
     logs: Mapping[str, LogReport] = {}
@@ -90,7 +90,7 @@ def different_sizes(entries: Mapping[int, LogEntry]) -> str:
     return ""
 
 
-def mismatch(log: CallLog, rank: int, peer: int, report: RankReport) -> str:
+def mismatch(log: CallLog, rank: int, peer: int, report: RankState) -> str:
     """Return a message if the peer's latest entries in `log` differ from this rank's, and else ""."""
     for theirs in report.logs[log.name].entries if log.name in report.logs else ():
         if ours := log.at(theirs.number):
@@ -111,7 +111,7 @@ class Wait(NamedTuple):
     """Whether all ranks must make this call in one order. Only such waits can prove a deadlock."""
 
 
-def waits_of(rank: int, report_of: Callable[[int], RankReport], origin: int) -> Iterator[Wait]:
+def waits_of(rank: int, report_of: Callable[[int], RankState], origin: int) -> Iterator[Wait]:
     """Yield all that `rank` waits for. Of the members of a user's group, only the rank `origin` is considered."""
     report = report_of(rank)
     for name, log in report.logs.items() if report.is_blocked else ():
@@ -128,7 +128,7 @@ def waits_of(rank: int, report_of: Callable[[int], RankReport], origin: int) -> 
         yield Wait(rank, origin, report.description)
 
 
-def deadlock(rank: int, report_of: Callable[[int], RankReport]) -> list[Wait]:
+def deadlock(rank: int, report_of: Callable[[int], RankState]) -> list[Wait]:
     """Return a chain of waits that leads from `rank` back to it, or an empty list if there is none."""
     chains: list[list[Wait]] = [[]]
     seen = {rank}

@@ -20,7 +20,7 @@ import torch.distributed as dist
 
 from shardwise._comm import diagnosis
 from shardwise._comm.call_log import ERROR, CallLog, LogEntry
-from shardwise._comm.diagnosis import LogReport, RankReport, Wait
+from shardwise._comm.diagnosis import LogReport, RankState, Wait
 from shardwise._comm.in_flight import keep_forever
 from shardwise._comm.store import SharedNotes, unused_part_of
 from shardwise._comm.threads import disconnect, inspect_thread, python_threads, raise_in
@@ -64,7 +64,7 @@ class Watchdog:
         self._lock, self._stop = threading.RLock(), threading.Event()
         self._ending, self._has_store = "", True
         self._has_raised = self._is_interrupted = False
-        self._reported = RankReport()
+        self._reported = RankState()
         self._stuck: tuple[Any, float] = None, 0.0
         """The state in which this rank has been waiting, and since when."""
         self._watcher = threading.Thread(target=self._watch, name="shardwise-watchdog", daemon=True)
@@ -169,22 +169,22 @@ class Watchdog:
     def _latest(self) -> CallLog | None:
         return max((log for log in list(self.logs.values()) if log.count), key=lambda log: log.time, default=None)
 
-    def _report(self, is_blocked: bool) -> RankReport:
+    def _report(self, is_blocked: bool) -> RankState:
         logs = {
             log.name: LogReport(entries, log.peers, log.in_one_order)
             for log in list(self.logs.values())
             if (entries := log.latest(REPORTED))
         }
         if self._ending:
-            return RankReport(logs, self._ending, has_ended=True)
+            return RankState(logs, self._ending, has_ended=True)
         if logs != self._reported.logs and not is_blocked:  # it has moved on, so there is no need to look at its stack
-            return RankReport(logs, "making other calls")
+            return RankState(logs, "making other calls")
         found = inspect_thread(self._thread_of_calls())
         is_blocked = is_blocked or found.is_waiting or self._is_on_stream() or self._last_call_raised()
         group = found.group.group_name if found.group else ""
         groups = existing_groups() if is_blocked or group else []
         started = {str(g.group_name): calls_started(g) - self.own_calls[g.group_name] for g in groups}
-        return RankReport(
+        return RankState(
             logs, found.description, is_blocked, False, found.is_compiling, group * (group in started), started
         )
 
@@ -200,11 +200,11 @@ class Watchdog:
             self._reported = own
         peers = list({peer for log in logs if log.count for peer in log.peers})
         failure, has_host_ended, *found = self._notes.read(["failure", "closing", *(f"report/{p}" for p in peers)])
-        reports = {self.rank: own} | {peer: report or RankReport() for peer, report in zip(peers, found)}
+        reports = {self.rank: own} | {peer: report or RankState() for peer, report in zip(peers, found)}
 
         @cache
-        def report_of(rank: int) -> RankReport:
-            return reports.get(rank) or self._notes.read([f"report/{rank}"])[0] or RankReport()
+        def report_of(rank: int) -> RankState:
+            return reports.get(rank) or self._notes.read([f"report/{rank}"])[0] or RankState()
 
         mismatches = (
             diagnosis.mismatch(log, self.rank, peer, reports[peer])
@@ -217,7 +217,7 @@ class Watchdog:
             self._has_store = False  # torch logs a stack trace for each call of a store that is gone
         return fault
 
-    def _endless_wait(self, report_of: Callable[[int], RankReport]) -> str:
+    def _endless_wait(self, report_of: Callable[[int], RankState]) -> str:
         """Return a message if this rank waits for one that has ended, is in a deadlock, or has timed out."""
         waits = list(diagnosis.waits_of(self.rank, report_of, self.rank))
         for wait in waits:
@@ -290,7 +290,7 @@ class Watchdog:
         return any(log.on_stream for log in list(self.logs.values()))
 
 
-def _may_wait_for_others(wait: Wait, report_of: Callable[[int], RankReport]) -> bool:
+def _may_wait_for_others(wait: Wait, report_of: Callable[[int], RankState]) -> bool:
     """Whether a rank in the user's collective, which seems to wait for this one, may wait for a slow member instead.
 
     Gloo counts sends and receives among a group's calls, so this rank may have made that call although it has fewer.

@@ -26,7 +26,7 @@ from shardwise._torch.state import tensor_state
 from shardwise._torch.tensors import can_forbid_reading, dataless_like
 
 
-class Record(Protocol):
+class DeferredRecord(Protocol):
     """The recorded computation behind a deferred tensor and all its aliases. `_dispatch/deferred` implements it."""
 
     is_traced: bool
@@ -83,7 +83,7 @@ class Deferred(Tensor):
 
     __torch_function__ = disabled_torch_function_impl  # type: ignore[assignment]
 
-    _record: Record
+    _record: DeferredRecord
     """The computation that this tensor shares with its aliases."""
     _view: Any
     """Which view of the record's value this is."""

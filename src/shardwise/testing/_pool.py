@@ -156,7 +156,7 @@ class RankPool:
         atexit.register(self.close)
         self._folder = Path(tempfile.mkdtemp(prefix="shardwise-ranks-"))
         with _STARTING, _environ_updated(_RANK_ENVIRON | (self._env or {})), _main_hidden():
-            launch = worker.Launch(
+            launch = worker.PoolSettings(
                 self.size, self.device_type, self.backend, self._dumps, self._folder, dict(os.environ)
             )
             for rank in range(self.size):

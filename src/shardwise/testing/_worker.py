@@ -43,7 +43,7 @@ def pickled_by_value(value: Any) -> bytes:
 
 
 @dataclass(frozen=True)
-class Launch:
+class PoolSettings:
     """These are the settings that all ranks of one start of a pool share."""
 
     size: int
@@ -69,7 +69,7 @@ def without_tf32() -> None:
     torch.backends.cudnn.set_flags(_allow_tf32=False, _fp32_precision=None)
 
 
-def serve(rank: int, launch: Launch, connection: Connection) -> None:
+def serve(rank: int, launch: PoolSettings, connection: Connection) -> None:
     """Answer each call with `(True, pickled result)` or `(False, traceback)`."""
     threading.Thread(target=_exit_with_parent, args=(launch.folder,), daemon=True).start()
     # Ctrl-C reaches the whole process group; the parent alone acts on it, by stopping the ranks.
@@ -92,7 +92,7 @@ def serve(rank: int, launch: Launch, connection: Connection) -> None:
             connection.send(_answer(call, launch))
 
 
-def join_group(launch: Launch) -> None:
+def join_group(launch: PoolSettings) -> None:
     """Join the process group. This is each rank's first call, so that a failure is reported like any other."""
     global _device_type
     rank = int(multiprocessing.current_process().name.removeprefix("rank-"))
@@ -111,7 +111,7 @@ def join_group(launch: Launch) -> None:
     dist.init_process_group(backend, store=store, rank=rank, world_size=launch.size)
 
 
-def _answer(call: bytes, launch: Launch) -> tuple[bool, bytes | str]:
+def _answer(call: bytes, launch: PoolSettings) -> tuple[bool, bytes | str]:
     try:
         return True, launch.dumps(pickle.loads(call)())
     except BaseException:  # Test frameworks signal failure with exceptions outside Exception.

@@ -45,7 +45,8 @@ position tables are [large](scaling.md). Texts come with padding, an attention m
   pieces of a position table's gradient. Among the models that scale, a rank sends at most
   {largest}.
 
-Every tenth name in alphabetical order is held out: nothing in shardwise was changed by looking at those models.
+Apart from the hybrid language models, every tenth name in alphabetical order is held out: nothing in shardwise was
+changed by looking at those models.
 
 {summary}
 

@@ -74,7 +74,7 @@ While it is empty, ops do not look for deferred tensors among their operands, an
 class AliasGroup:
     """The state that a deferred tensor shares with all its views: their record, or their memory, or both.
 
-    It implements the protocol `Record` of `shardwise._tensor`, which describes the methods that `Deferred` calls.
+    It implements the protocol `DeferredRecord`, which describes the methods that `Deferred` calls.
     """
 
     def __init__(self, node: RecordNode) -> None:

@@ -51,7 +51,7 @@ rule(
 
 
 class _ConvKernel(NamedTuple):
-    """The `Kernel` of a convolution. Its fields are the arguments of `aten.convolution` after the tensors."""
+    """The `LocalKernel` of a convolution. Its fields are the arguments of `aten.convolution` after the tensors."""
 
     stride: list[int]
     padding: list[int]

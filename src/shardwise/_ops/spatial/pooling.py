@@ -42,7 +42,7 @@ def pooled_dims(call: Call) -> range:
 
 
 class _PoolKernel(NamedTuple):
-    """The `Kernel` of a pool: torch's op and its backward, which work in `dtype` on an input of the dtype `source`."""
+    """A pool's `LocalKernel` is torch's op and backward, which work in `dtype` on an input of the dtype `source`."""
 
     ops: tuple[Any, Any]
     options: list[Any]

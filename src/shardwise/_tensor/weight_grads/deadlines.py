@@ -47,7 +47,7 @@ _SEGMENTS: dict[int, int] = {}
 _any_marked = False
 
 
-class _Position(threading.local):
+class _ForwardProgress(threading.local):
     """Where forward has got to. Each thread numbers its own nodes."""
 
     segment = 0
@@ -66,7 +66,7 @@ class _ShardedModule:
         after_fsdp_pre_forward(group, lambda: setattr(self, "start", 0))
 
 
-_POSITION = _Position()
+_PROGRESS = _ForwardProgress()
 _SHARDED: WeakKeyDictionary[Any, _ShardedModule] = WeakKeyDictionary()
 
 
@@ -107,11 +107,11 @@ def deadline_of(x: Tensor) -> int:
         return 0 if x.is_leaf else _deadline_of_function(x)
     if type(found) is _ShardedModule:
         found.start = found.start or _new_deadline()
-        return max(found.start, _POSITION.last_hook)
+        return max(found.start, _PROGRESS.last_hook)
     # A checkpoint may stop its second run at another point on each rank.
-    if found != _POSITION.segment and current_graph_task_id() < 0:
-        _POSITION.segment, _POSITION.starts = found, (_POSITION.starts[1], _new_deadline())
-    return max(_POSITION.starts[0], _POSITION.last_hook)
+    if found != _PROGRESS.segment and current_graph_task_id() < 0:
+        _PROGRESS.segment, _PROGRESS.starts = found, (_PROGRESS.starts[1], _new_deadline())
+    return max(_PROGRESS.starts[0], _PROGRESS.last_hook)
 
 
 def _deadline_of_function(x: Tensor) -> int:
@@ -140,7 +140,7 @@ def _deliver_before_hook(add_node: Callable[..., Any], *args: Any, **kwargs: Any
 
 @never_compile
 def _note_hook() -> None:
-    _POSITION.last_hook = _new_deadline()
+    _PROGRESS.last_hook = _new_deadline()
 
 
 def find_fsdp_weights(weights: list[Tensor]) -> None:
