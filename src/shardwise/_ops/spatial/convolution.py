@@ -51,7 +51,7 @@ rule(
 
 
 class _ConvKernel(NamedTuple):
-    """The `LocalKernel` of a convolution. Its fields are the arguments of `aten.convolution` after the tensors."""
+    """The `WindowKernel` of a convolution. Its fields are the arguments of `aten.convolution` after the tensors."""
 
     stride: list[int]
     padding: list[int]

@@ -42,7 +42,7 @@ def pooled_dims(call: Call) -> range:
 
 
 class _PoolKernel(NamedTuple):
-    """A pool's `LocalKernel` is torch's op and backward, which work in `dtype` on an input of the dtype `source`."""
+    """A pool's `WindowKernel`: torch's op and backward, which work in `dtype` on an input of the dtype `source`."""
 
     ops: tuple[Any, Any]
     options: list[Any]

@@ -100,7 +100,7 @@ def resample(call: Call) -> Any:
 
 
 class _ResizeKernel(NamedTuple):
-    """The `LocalKernel` that resizes an input of the dtype `source` to `sizes`."""
+    """The `WindowKernel` that resizes an input of the dtype `source` to `sizes`."""
 
     kind: _Filter
     sizes: list[int]

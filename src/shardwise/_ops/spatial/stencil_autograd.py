@@ -24,7 +24,7 @@ from shardwise._torch.checkpoints import outside_checkpoints
 from shardwise._torch.functions import make_apply
 
 
-class LocalKernel(Protocol):
+class WindowKernel(Protocol):
     """An op on plain tensors, with all its arguments but the tensors."""
 
     def forward(self, x: Tensor, *weights: Tensor) -> Sequence[Tensor]:
@@ -41,7 +41,7 @@ class LocalKernel(Protocol):
 class LocalKernel(NamedTuple):
     """A kernel whose padding and other arguments have been adapted to some rows of the input."""
 
-    kernel: LocalKernel
+    kernel: WindowKernel
     made: Box = ()
     """The rows of the whole result that the kernel gives, where those may be more than were asked for."""
     taps: Box = ()
@@ -51,7 +51,7 @@ class LocalKernel(NamedTuple):
 class CroppedKernel(NamedTuple):
     """A kernel for an input of `shape`, followed by the `crop` that leaves the results that were asked for."""
 
-    kernel: LocalKernel
+    kernel: WindowKernel
     shape: Shape
     crop: Box
     padding: list[int]
