@@ -68,10 +68,8 @@ def python_with(source, folder):
 
 
 def check_installed(python, folder):
-    script = "import shardwise.__main__, shardwise._graph.library, importlib.util as u"
-    script += (
-        "; print(shardwise.__file__, u.find_spec('pytest'), shardwise._graph.library.prepare_inductor(), sep='\\n')"
-    )
+    script = "import shardwise.__main__, shardwise._graph.descriptors as d, importlib.util as u"
+    script += "; print(shardwise.__file__, u.find_spec('pytest'), d.source_digest(), sep='\\n')"
     file, pytest_spec, digest = run(python, "-c", script, cwd=folder).splitlines()
     assert Path(file).resolve().is_relative_to((folder / "venv").resolve())
     assert pytest_spec == "None"
