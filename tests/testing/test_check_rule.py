@@ -1,5 +1,7 @@
 """`testing` finds a rule or a `local_map` that is not true of its kernel."""
 
+import pickle
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ from torch import Tensor
 
 import shardwise
 from shardwise.testing import check, check_rule
+from shardwise.testing._worker import pickled_by_value
 
 
 def test_true_rules_pass_and_tell_their_splits():
@@ -45,6 +48,17 @@ def test_function_is_checked_by_its_class():
 
     shardwise.rule(Mean, "rows _ -> _", mean="rows")
     assert (0, 0) in check_rule(Mean, torch.randn(5, 3), ranks=2)
+
+
+@pytest.mark.mesh(2)
+def test_apply_is_pickled_once_a_mesh_has_patched_it(mesh):
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return 2 * x
+
+    x = shardwise.ones(4, dim=0, device_mesh=mesh)
+    assert pickle.loads(pickled_by_value(Double.apply))(x).sum() == 8
 
 
 def test_write_that_the_rule_leaves_out_is_found():

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 import torch
@@ -34,12 +35,19 @@ def pickled_by_value(value: Any) -> bytes:
 
     class Pickler(cloudpickle.Pickler):
         def reducer_override(self, value: Any) -> Any:
+            if type(value) is MethodType and _is_apply(value):  # by value, it would take our patch of it along
+                return getattr, (value.__self__, "apply")
             reduced = pickle_op(value)
             return super().reducer_override(value) if reduced is NotImplemented else reduced
 
     with io.BytesIO() as file:
         Pickler(file).dump(value)
         return file.getvalue()
+
+
+def _is_apply(method: MethodType) -> bool:
+    owner = method.__self__
+    return method.__name__ == "apply" and isinstance(owner, type) and issubclass(owner, torch.autograd.Function)
 
 
 @dataclass(frozen=True)
