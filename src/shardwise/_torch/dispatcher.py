@@ -36,7 +36,6 @@ if torch._C._dispatch_has_backend_fallback(_KEY):
 _LIBRARIES["_"].fallback(torch.library.fallthrough_kernel, _KEY_NAME)
 disabled_torch_function_impl = torch._C._disabled_torch_function_impl
 is_any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
-select_conv_backend: Callable[..., Any] = torch._C._select_conv_backend
 AutoDispatchBelowADInplaceOrView: Callable[[], Any] = torch._C._AutoDispatchBelowADInplaceOrView
 """A context in which autograd neither checks nor counts a write."""
 DisableAutocast = torch._C._DisableAutocast
@@ -217,3 +216,8 @@ def _complete(op: Any, state: tuple[Any, ...]) -> None:
         op.register_fake(fake)
     if backward and not op._backward_fn:
         op.register_autograd(backward, setup_context=setup_context)
+
+
+def select_conv_backend(*arguments: Any) -> Any:
+    """Return the backend that torch would choose for a convolution with these arguments."""
+    return torch._C._select_conv_backend(*arguments)

@@ -145,8 +145,9 @@ is_cow_tensor: Callable[[Tensor], bool] = torch._C._is_cow_tensor
 """Whether a tensor still shares a lazy clone's memory. A write ends that, as does taking a writable address."""
 
 
-swap_tensor_impl: Callable[[Tensor, Tensor], None] = torch._C._swap_tensor_impl
-"""Have each of two Python objects stand for the other's tensor. Their attributes stay, as do references from C++."""
+def swap_tensor_impl(a: Tensor, b: Tensor) -> None:
+    """Have two Python objects stand for each other's tensor. Their attributes stay, as do references from C++."""
+    torch._C._swap_tensor_impl(a, b)
 
 
 def preserve_version_counters(tensors: Sequence[Tensor]) -> AbstractContextManager[None]:
