@@ -58,6 +58,8 @@ class Runner:
             if not failure:
                 break
             start = number + 1
+        if any(record["verdict"] == "error" for record in records):
+            self._pool.close()  # ranks of which only some have raised would refuse every later op
         return records
 
 

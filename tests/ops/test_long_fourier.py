@@ -2,6 +2,7 @@
 
 import pytest
 from torch import fft
+from torch.distributed.tensor import Shard
 
 import shardwise
 from tests.compare import check, split
@@ -23,6 +24,12 @@ def test_one_long_signal_stays_split(mesh, shape, kind):
         check(of_one_signal, [x], [split(x, mesh, -1, kind)])
     spectrum = fft.rfft(split(x, mesh, -1, "chunk"), 4096)
     assert max(spectrum.piece_sizes()) <= 1.1 * 2049 / mesh.size()
+
+
+@pytest.mark.mesh((2, 2))
+def test_a_rank_may_have_none_of_the_signals(mesh):
+    x = field(mesh, 1, 64)
+    check(of_one_signal, [x], [shardwise.redistribute(x.detach(), mesh, [Shard(0), Shard(1)]).requires_grad_()])
 
 
 @pytest.mark.mesh(2)

@@ -41,6 +41,7 @@ def transform(call: Call, dim: int) -> Tensor | None:
         type(length) is not int
         or x.dtype in (torch.float16, torch.complex32)
         or (is_c2r and x.shape[-1] != length // 2 + 1)
+        or any(0 in tuple(split.sizes) for split in call.layout.off(dim))  # the kernels refuse an empty batch
     ):
         return None
     half_rows, rows = _factor(length // 4), _factor(length)
