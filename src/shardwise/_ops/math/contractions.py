@@ -66,12 +66,14 @@ def equation(call: Call) -> DimLabels | None:
     if not arrow:
         right = "." + "".join(sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1))
 
-    def labels(term: str, ndim: int) -> list[Hashable]:
-        return [x for letter in term for x in (range(len(term) - 1 - ndim, 0) if letter == "." else letter)]
+    def labels(subscripts: str, ndim: int) -> list[Hashable]:
+        return [x for letter in subscripts for x in (range(len(subscripts) - 1 - ndim, 0) if letter == "." else letter)]
 
-    inputs = [labels(term, o.tensor.ndim) for term, o in zip(left.split(","), call.operands, strict=True)]
+    inputs = [labels(subscripts, o.tensor.ndim) for subscripts, o in zip(left.split(","), call.operands, strict=True)]
     output = labels(right, len(call.output.shape))
-    return DimLabels(inputs, [output], frozenset(label for term in inputs for label in term if label not in output))
+    return DimLabels(
+        inputs, [output], frozenset(label for subscripts in inputs for label in subscripts if label not in output)
+    )
 
 
 rule("einsum", equation, takes_empty=True)
