@@ -21,7 +21,7 @@ from shardwise._split.entering import without_keeps_split
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import LOCAL_NODES, piece, traced, whole
 from shardwise._torch.state import storage_state
-from shardwise._torch.tensors import storage_id
+from shardwise._torch.tensors import storage_id, version_or_zero
 from shardwise._torch.transforms import are_functorch_transforms_active
 
 _AT_ENTRY = "_shardwise_at_entry"
@@ -43,7 +43,7 @@ class _TensorState(NamedTuple):
 
 def _state_of(entered: Tensor, original: Tensor) -> _TensorState:
     local = entered._local if type(entered) is ShardTensor and type(original) is not ShardTensor else entered
-    version, *others = (0 if x.is_inference() else x._version for x in (entered, local, original))
+    version, *others = map(version_or_zero, (entered, local, original))
     geometry = *entered.shape, *entered.stride()
     return _TensorState(entered.untyped_storage(), geometry, version, storage_state(entered).writes, *others)
 

@@ -20,6 +20,7 @@ from shardwise._tensor.piece_writes import WriteDetector, has_plain_alias, out_o
 from shardwise._tensor.spec import Spec
 from shardwise._torch.dispatcher import tracking_versions
 from shardwise._torch.state import STATE_KEY, StorageState, storage_state
+from shardwise._torch.tensors import version_or_zero
 
 _STALE = -1, 0, 0
 """A stamp that no state of the base matches."""
@@ -132,7 +133,7 @@ class MaterializedView:
         The version also counts what a user's autograd Function marks as dirty.
         """
         fetches = self._base_materialized._fetches if isinstance(self._base_materialized, MaterializedView) else 0
-        version = 0 if self._base.is_inference() else self._base._version
+        version = version_or_zero(self._base)
         return self._state.writes, fetches, version
 
     def _is_behind(self) -> bool:

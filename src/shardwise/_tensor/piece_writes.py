@@ -22,7 +22,7 @@ from shardwise._torch.dispatcher import disable_current_modes
 from shardwise._torch.distributed import world_store
 from shardwise._torch.dynamo import dynamo_frame
 from shardwise._torch.state import STATE_KEY, StorageState, storage_state
-from shardwise._torch.tensors import has_aliases, storage_id
+from shardwise._torch.tensors import has_aliases, storage_id, version_or_zero
 from shardwise._torch.tracing import is_traced
 
 
@@ -34,21 +34,17 @@ class WriteDetector:
     """
 
     def __init__(self, local: Tensor, by_value: bool) -> None:
-        self.local, self._version = local, _version_of(local)
+        self.local, self._version = local, version_or_zero(local)
         has_values = by_value and not is_traced(local) and not local.is_meta and world_store()
         self._values = _bytes_of(local) if has_values else None
 
     def was_written(self) -> bool:
-        if self._version != _version_of(self.local):
+        if self._version != version_or_zero(self.local):
             return True
         if self._values is None:
             return False
         with disable_current_modes():
             return not torch.equal(self._values, _bytes_of(self.local))
-
-
-def _version_of(x: Tensor) -> int:
-    return 0 if x.is_inference() else x._version
 
 
 def _bytes_of(x: Tensor) -> Tensor:

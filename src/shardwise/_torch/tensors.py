@@ -88,6 +88,11 @@ def storage_id(x: Tensor) -> int:
     return x.untyped_storage()._cdata
 
 
+def version_or_zero(x: Tensor) -> int:
+    """Return the version of `x`. An inference tensor has none, so its writes do not show here."""
+    return 0 if x.is_inference() else x._version
+
+
 def with_version(x: Tensor) -> Tensor:
     """Return `x`, or for an inference tensor an ordinary alias, whose version counts writes in inference mode too."""
     if not x.is_inference():

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.autograd import Function
 
-from shardwise._api.kernels.copies import WRAPPERS, WholeArguments, same_bits, split_again, tensors_in, version_or_zero
+from shardwise._api.kernels.copies import WRAPPERS, WholeArguments, same_bits, split_again, tensors_in
 from shardwise._api.kernels.fallback import TensorSummary, suggest_rule, warn_of_gather
 from shardwise._ops.random.keys import default_generator
 from shardwise._plan_seam import in_plan_returns
@@ -40,7 +40,13 @@ from shardwise._torch.functions import (
     unpack_saved,
 )
 from shardwise._torch.state import storage_state
-from shardwise._torch.tensors import is_about_missing_memory, lazy_clone, set_data_ptr_refusal, storage_id
+from shardwise._torch.tensors import (
+    is_about_missing_memory,
+    lazy_clone,
+    set_data_ptr_refusal,
+    storage_id,
+    version_or_zero,
+)
 
 
 class Attempt:

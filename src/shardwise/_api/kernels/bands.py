@@ -24,6 +24,7 @@ from shardwise._tensor.local import common_mesh, from_local, layout_on, to_local
 from shardwise._tensor.spec import dense_spec
 from shardwise._torch.device_cache import device_cache
 from shardwise._torch.dynamo import dynamo_frame, forbids_graph_breaks
+from shardwise._torch.tensors import version_or_zero
 from shardwise._torch.transforms import are_functorch_transforms_active
 
 
@@ -170,7 +171,7 @@ _CUT_TABLES: weakref.WeakKeyDictionary[nn.Module, _CutTables] = weakref.WeakKeyD
 def _bands_of(module: nn.Module, tables: RowTables) -> Callable[..., tuple[HaloSpec, dict[str, Any]]]:
     """Return the module's cache of bands, which starts empty again if a buffer has been replaced or has changed."""
     buffers, known = list(module.buffers(recurse=False)), _CUT_TABLES.get(module)
-    versions = [0 if buffer.is_inference() else buffer._version for buffer in buffers]
+    versions = [version_or_zero(buffer) for buffer in buffers]
     values = None
     if known is not None and list(map(id, known.buffers)) == list(map(id, buffers)):
         if known.versions == versions or (known.values is not None and all(map(torch.equal, known.values, buffers))):

@@ -23,7 +23,7 @@ from shardwise._tensor.materialized import overwrite
 from shardwise._tensor.nests import Container, containers_in, leaves_of, map_leaves, write_back_containers
 from shardwise._torch.dispatcher import disable_current_modes
 from shardwise._torch.dynamo import never_compile
-from shardwise._torch.tensors import is_cow_tensor, lazy_clone, preserve_version_counters, storage_id
+from shardwise._torch.tensors import is_cow_tensor, lazy_clone, preserve_version_counters, storage_id, version_or_zero
 from shardwise._torch.tracing import mutation_count
 
 WRAPPERS = ShardTensor, Deferred
@@ -187,10 +187,6 @@ def _overwrite_unseen(x: ShardTensor, local: Tensor) -> None:
             overwrite(x, local)
     else:
         overwrite(x, local, counted=False)
-
-
-def version_or_zero(x: Tensor) -> int:
-    return 0 if x.is_inference() else x._version
 
 
 def _end_in_bytes(x: Tensor) -> int:

@@ -37,6 +37,7 @@ from shardwise._torch.autograd import current_autograd_node
 from shardwise._torch.checkpoints import outside_checkpoints
 from shardwise._torch.device_cache import is_capturing
 from shardwise._torch.state import TensorState, storage_state, tensor_state
+from shardwise._torch.tensors import version_or_zero
 from shardwise._torch.tracing import graph_being_traced, is_traced, mutation_count
 from shardwise._torch.transforms import are_functorch_transforms_active
 
@@ -142,7 +143,7 @@ def with_cached_routing(table: SplitTable, index: Tensor, index_layout: Layout, 
 
     shared = storage_state(index)
     own = index._local if type(index) is ShardTensor else index
-    version = 0 if own.is_inference() else own._version
+    version = version_or_zero(own)
     writes = shared.writes if is_split else (version, mutation_count(index))
     state = writes, index.dtype, local.device, index_layout.mesh.key, table.replicated_axes, graph
     geometry = *index.shape, *index.stride(), index.storage_offset()

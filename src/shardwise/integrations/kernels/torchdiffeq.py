@@ -22,7 +22,7 @@ from shardwise._tensor.local import from_local, layout_on, to_local
 from shardwise._tensor.nests import leaves_of
 from shardwise._tensor.spec import dense_spec
 from shardwise._torch.state import storage_state
-from shardwise._torch.tensors import preserve_version_counters
+from shardwise._torch.tensors import preserve_version_counters, version_or_zero
 from shardwise._torch.transforms import are_functorch_transforms_active
 
 _EXPLICIT = "dopri8 dopri5 tsit5 bosh3 fehlberg2 adaptive_heun euler midpoint heun2 heun3 rk4 explicit_adams"
@@ -68,7 +68,7 @@ def _shaped(x: Tensor, shape: torch.Size) -> Tensor:
 
 
 def _writes_to(x: Tensor) -> int:
-    return storage_state(x).writes if type(x) is ShardTensor else 0 if x.is_inference() else x._version
+    return storage_state(x).writes if type(x) is ShardTensor else version_or_zero(x)
 
 
 def _follow_write(target: Tensor, written: Tensor, *aliases: Tensor) -> None:
