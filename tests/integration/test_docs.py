@@ -15,7 +15,7 @@ import torch
 
 import shardwise
 from shardwise._dispatch.dispatch import intercept_ops
-from shardwise._dispatch.registry import DECOMPOSITIONS
+from shardwise._dispatch.registry import DECOMPOSITIONS, RULES, OpTable
 from tests.compare import KINDS, check, split
 
 ROOT = Path(__file__).parents[2]
@@ -133,7 +133,7 @@ def follow_adding_an_op(*contribution):
             with shardwise.no_gather():
                 check(function, [x, *others], [split(x, mesh, dim, kind), *others])
 
-    del DECOMPOSITIONS["across"].entries["aten::histc"]  # the page writes a simpler one
+    del RULES.entries["aten::cholesky_solve"], DECOMPOSITIONS["across"].entries["aten::histc"]  # the page writes these
     cases = [(torch.cholesky_solve, 1, factor), (lambda x: x.detach().histc(5, -1, 1), 0)]
     for code, case in zip(contribution, cases, strict=True):
         with pytest.raises(shardwise.ShardError, match="no_gather"):
@@ -141,6 +141,15 @@ def follow_adding_an_op(*contribution):
         exec(code, page)
         intercept_ops()  # as importing `_ops` does
         compare(*case)
+
+
+def test_a_second_entry_for_an_op_is_refused():
+    table = OpTable()
+    table.add("add sub.Tensor", 1)
+    table.add("add.Tensor", 2)  # an overload may have an entry of its own
+    with pytest.raises(ValueError, match="aten::add already has the entry 1"):
+        table.add("mul add", 3)
+    assert [table.find(f"aten::{name}") for name in ("add.Scalar", "add.Tensor", "mul.Tensor")] == [1, 2, None]
 
 
 def test_adding_an_op():

@@ -17,6 +17,8 @@ from torch.utils.checkpoint import checkpoint
 
 import shardwise
 from shardwise import GatherWarning, ShardError, ShardTensor
+from shardwise._api.kernels.rules import KernelRule
+from shardwise._api.kernels.table import TABLE_ROWS
 from tests.compare import KINDS, check, split
 from tests.traffic import traffic
 
@@ -338,6 +340,28 @@ def test_a_draw_is_refused_in_compiled_code_too(mesh, fullgraph):
         compiled(part, 0.5)
 
 
+@pytest.mark.mesh(2)
+@pytest.mark.parametrize("is_tagged", [False, True])
+def test_a_draw_inside_a_custom_op_is_refused(mesh, is_tagged):
+    tags = (torch.Tag.nondeterministic_seeded,) * is_tagged
+
+    @torch.library.custom_op(f"test_rules::noisy_{is_tagged}", mutates_args=(), tags=tags)
+    def noisy(x: Tensor, p: float) -> Tensor:
+        return x + p * torch.rand_like(x) if p else x + 1
+
+    noisy.register_fake(lambda x, p: torch.empty_like(x))
+    shardwise.rule(noisy, "n _ -> n _")
+    x, compiled = torch.randn(6, 4), torch.compile(lambda x, p: noisy(x, p), backend="aot_eager", dynamic=False)
+    for kind in KINDS:
+        for run in [noisy, compiled] if is_tagged and kind == "ragged" else [noisy]:
+            part = split(x, mesh, 0, kind)
+            with shardwise.no_gather():
+                assert_close(run(part, 0.0).full_tensor(), x + 1)
+            for _ in range(2):  # the second call has a cached program
+                with pytest.raises(ShardError, match="random numbers"):
+                    run(part, 0.5)
+
+
 @pytest.mark.mesh(2, 3)
 def test_kernel_that_adds_a_sum_to_an_argument(mesh):
     def accumulate(x, total):
@@ -366,3 +390,10 @@ def test_module_keeps_a_buffer_that_it_replaces(mesh):
     module = Counting()
     module(split(torch.ones(4), mesh, 0, "chunk"))
     assert module.calls == 1
+
+
+def test_every_rule_of_a_library_is_well_formed():
+    rules = [(name, entry) for name, entry in TABLE_ROWS if isinstance(entry.runner, KernelRule)]
+    assert len(rules) > 50
+    errors = {name: entry.runner.find_error(None, None) for name, entry in rules}
+    assert {name: error for name, error in errors.items() if error} == {}

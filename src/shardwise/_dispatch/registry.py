@@ -100,6 +100,13 @@ class OpTable(Generic[T]):
         self.entries: dict[str, T] = {}
 
     def add(self, ops: Ops, entry: T) -> None:
+        """Give `ops` their entry. A second one would hide the first, so it raises."""
+        if taken := [name for name in _names(ops) if name in self.entries]:
+            raise ValueError(f"{taken[0]} already has the entry {self.entries[taken[0]]}. Extend that one.")
+        self.replace(ops, entry)
+
+    def replace(self, ops: Ops, entry: T) -> None:
+        """Give `ops` this entry in place of any other, as a user's rule does."""
         self.entries.update(dict.fromkeys(_names(ops), entry))
 
     def __call__(self, ops: Ops) -> Callable[[T], T]:

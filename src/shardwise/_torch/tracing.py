@@ -319,21 +319,24 @@ def watch_for_draws() -> None:
 
 
 def has_traced_a_draw() -> bool:
-    """Return whether one of torch's ops that was recorded since `watch_for_draws` draws random numbers."""
+    """Return whether an op that was recorded since `watch_for_draws` draws random numbers."""
     if (mode := get_proxy_mode()) is None:
         return False
     nodes = mode.tracer.graph.nodes
     return any(map(_draws, islice(reversed(nodes), len(nodes) - vars(mode.tracer)["_shardwise_watched_from"])))
 
 
+_DROPOUT_SWITCHES = "dropout_p", "p_dropout", "dropout", "p", "train", "training"
+
+
 def _draws(node: torch.fx.Node) -> bool:
     """Attention and its like have the tag of random ops even while an argument turns their dropout off."""
     op: Any = node.target
-    if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()) or op.namespace not in ("aten", "prims"):
+    if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
         return False
     defaults = {parameter.name: parameter.default_value for parameter in op._schema.arguments}
     arguments = defaults | dict(zip(defaults, node.args)) | node.kwargs
-    return all(arguments.get(name) != 0 for name in ("dropout_p", "dropout", "p", "train", "training"))
+    return all(value != 0 for name, value in arguments.items() if name in _DROPOUT_SWITCHES)
 
 
 _MEMO = "_shardwise_memo"

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from shardwise._api.kernels import fallback, pieces
 from shardwise._api.kernels.copies import has_wrapper
+from shardwise._api.kernels.draws import random_state
 from shardwise._api.kernels.planning import KernelPlan, plan_for
 from shardwise._api.kernels.rules import KernelRule
 from shardwise._api.local_map import set_deferral_layout, tie_to_inputs
@@ -156,7 +157,7 @@ class KernelCall:
             count = rule.count({**self.arguments, **operands.arguments(local)})
             counts = [count if isinstance(count, Tensor) else local[0].new_full((), count, dtype=torch.int64)]
             local = pieces.gate_by_count(local, counts[0])
-        state = None if torch.compiler.is_compiling() else pieces.random_state(local[0])
+        state = None if torch.compiler.is_compiling() else random_state(local[0].device)
         result = operands.run(local)
         if state is not None:
             pieces.require_no_draw(request, operands.tensors, state)

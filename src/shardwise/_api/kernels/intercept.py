@@ -23,12 +23,14 @@ from torch.autograd import Function
 from shardwise._api.kernels.autograd_functions import for_shard_tensors
 from shardwise._api.kernels.call import WHOLE, Kernel, KernelCall, has_split_tensor
 from shardwise._api.kernels.copies import has_wrapper, tensors_in
+from shardwise._api.kernels.draws import HAS_DRAWN, has_drawn, random_state
 from shardwise._api.kernels.planning import RuleDoesNotFit
 from shardwise._api.kernels.rules import KernelRule, RuleLabels, pattern_of
 from shardwise._dispatch.call import Call, parameters_of
 from shardwise._dispatch.dispatch import intercept_ops
-from shardwise._dispatch.registry import RULES, DimLabels, Rule, decomposition
+from shardwise._dispatch.registry import DECOMPOSITIONS, RULES, Decomposition, DimLabels, Program, Rule, program_wrapper
 from shardwise._errors import ShardError
+from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import traced
 from shardwise._torch import functions
@@ -111,10 +113,11 @@ def intercept_op(op: OpOverload, kernel: Kernel) -> None:
     cut or moved. That takes a quarter of the time in Python.
     """
     handler, rule = partial(_on_split_tensors, kernel), _ordinary_rule(op, kernel)
-    decomposition(op, "first", lambda *args, **kwargs: rule is None)(handler)
+    DECOMPOSITIONS["first"].replace(op, Decomposition(handler, lambda *args, **kwargs: rule is None))
     if rule is not None:
-        RULES.add(op, Rule(partial(_dims_if_in_place, kernel, rule)))
-        decomposition(op, "across")(handler)
+        RULES.replace(op, Rule(partial(_dims_if_in_place, kernel, rule)))
+        DECOMPOSITIONS["across"].replace(op, Decomposition(handler, None))
+        program_wrapper.replace(op, partial(_refusing_draws, kernel, rule))
     intercept_ops([op.name()])
 
 
@@ -146,6 +149,23 @@ def _dims_if_in_place(kernel: Kernel, rule: KernelRule, call: Call) -> DimLabels
     if plan.traced or plan.inputs != given or any(0 in split.sizes for cut in plan.cuts.values() for split in cut):
         return None
     return pattern_of(RuleLabels(*rule.rule_labels))(call)
+
+
+def _refusing_draws(kernel: Kernel, rule: KernelRule, call: Call, program: Program) -> Program:
+    """Wrap a program that runs a custom op on split pieces, so that it raises if the op draws random numbers."""
+    is_split = any(operand.layout.splits for operand in call.operands)
+    if call.traced or not is_split or _dims_if_in_place(kernel, rule, call) is None:
+        return program
+    device = call.x.device
+
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        state = random_state(device)
+        result = program(*args, **kwargs)
+        if has_drawn(device, state):
+            raise refusal(f"{kernel.name} {HAS_DRAWN}")
+        return result
+
+    return checked
 
 
 _OPS: dict[str, Kernel] = {}

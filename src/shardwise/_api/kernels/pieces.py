@@ -5,7 +5,7 @@ A graph holds `enter` and `leave` as one node each, with the kernel traced betwe
 
 import math
 from collections.abc import Hashable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from typing import Any, TypeGuard
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from shardwise._api.kernels import fallback
+from shardwise._api.kernels.draws import HAS_DRAWN, has_drawn
 from shardwise._api.kernels.planning import KernelPlan, PlanRequest, RuleDoesNotFit, axes_for, plan_for, scale_layout
 from shardwise._api.kernels.rules import RuleLabels
 from shardwise._api.local_map import find_stray_weight, tie_to_inputs
@@ -24,24 +25,16 @@ from shardwise._graph.library import graph_call
 from shardwise._layout import Layout, Split
 from shardwise._layout.halo import HaloSpec
 from shardwise._layout.sizes import guard_or_false, sym_max, sym_min
-from shardwise._ops.random.keys import default_generator
 from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
 from shardwise._tensor.local import from_local, to_local
 from shardwise._tensor.materialized import note_write
 from shardwise._tensor.spec import Order, dense_spec, order_of
-from shardwise._torch.checkpoints import len_torch_dispatch_stack
-from shardwise._torch.device_cache import is_capturing
-from shardwise._torch.dispatcher import disable_current_modes
 from shardwise._torch.dynamo import hard_error
 from shardwise._torch.tensors import storage_id
 from shardwise._torch.tracing import has_traced_a_draw, size_hint, watch_for_draws
 
 HaloWidths = dict[Hashable, tuple[int, int]]
-_HAS_DRAWN = (
-    "has a rule and has drawn random numbers, so the ranks would get the same for different rows. Move the draw out of "
-    "it, or limit the rule to the calls without one, by `when`."
-)
 
 
 @graph_call
@@ -150,7 +143,7 @@ def leave(
     except RuleDoesNotFit:
         return fallback.leave_whole(tensors, pieces, results)
     if plan.traced and plan.cuts and has_traced_a_draw():
-        raise hard_error(f"{request.kernel} {_HAS_DRAWN}")
+        raise hard_error(f"{request.kernel} {HAS_DRAWN}")
     if plan.cuts and (problem := find_stray_weight(results, pieces)):
         raise refusal(f"{request.kernel} has a rule, but its results cannot be joined. {problem}")
     joiner = _Joiner(request, rule_labels, plan, _margins(plan, request, widths), counts)
@@ -287,17 +280,8 @@ def gate_by_count(pieces: list[Tensor], count: Tensor) -> list[Tensor]:
     return [gate_gradient(x, has_items) if x.requires_grad else x for x in pieces]
 
 
-def random_state(like: Tensor) -> Tensor | None:
-    """Return the state of the generator of `like`'s device.
-
-    Return None while a CUDA graph is captured. That follows an ordinary call, which has been checked.
-    """
-    return None if is_capturing(like.device) else default_generator(like.device).get_state()
-
-
 def require_no_draw(fields: tuple[Any, ...], tensors: list[Tensor], state: Tensor) -> None:
     """Raise if a kernel that ran on split pieces has drawn random numbers since `state` was taken."""
-    with disable_current_modes() if len_torch_dispatch_stack() else nullcontext(), suppress(RuleDoesNotFit):
-        is_same = torch.equal(state, default_generator(tensors[0].device).get_state())
-        if not is_same and plan_for(fields, tensors).cuts:
-            raise refusal(f"{fields[0]} {_HAS_DRAWN}")
+    with suppress(RuleDoesNotFit):
+        if has_drawn(tensors[0].device, state) and plan_for(fields, tensors).cuts:
+            raise refusal(f"{fields[0]} {HAS_DRAWN}")
