@@ -2,14 +2,13 @@
 
 import copy
 import pickle
-from functools import partial
 
 import pytest
 import torch
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import checkpoint
 
 import shardwise
 from shardwise import ShardError
@@ -89,58 +88,3 @@ def test_refusals():
         shardwise.tile(nn.Bilinear(4, 4, 4), 1)(tokens(), tokens())
     with pytest.raises(ShardError, match="but gave a tuple"):
         shardwise.tile(nn.GRU(4, 4).double(), 1, 5)(tokens())
-
-
-class Applying(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
-
-
-MIXING = {
-    "attention": lambda: nn.TransformerEncoderLayer(4, 2, 8, batch_first=True),
-    "causal sum": lambda: Applying(lambda x: x.cumsum(1)),
-    "reversed sum": lambda: Applying(lambda x: x.flip(1).cumsum(1).flip(1)),
-    "centring": lambda: Applying(lambda x: x - x.mean(1, keepdim=True)),
-    "positions": lambda: Applying(lambda x: x + torch.arange(x.shape[1])[:, None]),
-}
-
-
-@pytest.mark.mesh(3, (2, 2))
-def test_a_module_that_mixes_rows_is_refused(mesh):
-    whole = tokens()
-    for x in whole, *(split(whole, mesh, (1, 0)[: mesh.ndim], kind) for kind in KINDS):
-        for make in MIXING.values():
-            layers = shardwise.tile(make().double(), 1, 2)
-            for _ in range(2):
-                with pytest.raises(ShardError, match="depends on the other rows or on its position"):
-                    layers(x)
-
-
-@pytest.mark.mesh(2)
-def test_trying_the_rows_leaves_no_trace(mesh):
-    """The first call gives what a later one does, also where a selective checkpoint replays its products."""
-    x, layers, found = split(tokens(), mesh, (1,), "ragged"), shardwise.tile(mlp(nn.Dropout()), 1, 2), []
-    selective = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default, torch.ops.aten.mm.default])
-    for _ in range(2):
-        torch.manual_seed(1)
-        with shardwise.no_gather():
-            y = checkpoint(layers, x, use_reentrant=False, context_fn=selective)
-            (grad,) = torch.autograd.grad(y.square().sum(), x)
-        found.append([y.full_tensor(), grad.full_tensor(), torch.rand(1)])
-    assert_close(*found)
-
-
-@pytest.mark.oldest_torch
-@pytest.mark.mesh(2)
-def test_the_first_call_under_autocast_has_all_gradients(mesh):
-    whole, found = tokens().detach().float(), []
-    for x, size in (whole, 13), (whole, 2), (split(whole, mesh, (1,), "ragged"), 2):
-        layers = shardwise.tile(mlp().float(), 1, size)
-        with torch.autocast(whole.device.type, torch.bfloat16):
-            loss = layers(x).float().square().mean()
-        found.append(torch.autograd.grad(loss, list(layers.parameters())))
-        assert_close(found[-1], found[0], rtol=0.05, atol=0.01)

@@ -10,19 +10,12 @@ from torch.utils.checkpoint import checkpoint
 
 from shardwise._api.local_map import work_layout
 from shardwise._layout import Layout
-from shardwise._ops.random.keys import default_generator
-from shardwise._plan_seam import in_plan_returns
 from shardwise._refusal import refusal
 from shardwise._tensor.core import ShardTensor
-from shardwise._tensor.local import from_local, to_local, traced
+from shardwise._tensor.local import from_local, to_local
 from shardwise._tensor.spec import dense_spec
-from shardwise._torch.device_cache import is_capturing
-from shardwise._torch.dispatcher import disable_current_modes
-from shardwise._torch.transforms import are_functorch_transforms_active
 
 Module = TypeVar("Module", bound=nn.Module)
-_ROUNDING = 0.02
-"""A row may change by this share of its norm, as it does when experts in bfloat16 get other numbers of rows."""
 
 
 def tile(module: Module, dim: int, size: int = 8192) -> Module:
@@ -33,8 +26,7 @@ def tile(module: Module, dim: int, size: int = 8192) -> Module:
 
     Args:
         module: A module that takes one tensor and returns one. Each row of its result along `dim` must depend only on
-            the same row of the input. The first call that has several tiles tries that on two rows, and raises if it is
-            not so.
+            the same row of the input, which is not checked.
         dim: The dim of the rows, such as that of the tokens. It need not be split.
         size: The most rows in one rank's tile.
     """
@@ -46,15 +38,12 @@ def tile(module: Module, dim: int, size: int = 8192) -> Module:
     forward: Any = module.forward
     if getattr(forward, "func", None) is _in_tiles:
         forward = forward.args[0]
-    module.forward = partial(_in_tiles, forward, dim, size, set())
+    module.forward = partial(_in_tiles, forward, dim, size)
     return module
 
 
 @torch.compiler.disable
-def _in_tiles(
-    forward: Callable[[Tensor], Any], dim: int, size: int, tried: set[int], /, *args: Any, **kwargs: Any
-) -> Tensor:
-    """Run `forward` on tiles. `tried` has the dims along which it has been seen to treat each row alone."""
+def _in_tiles(forward: Callable[[Tensor], Any], dim: int, size: int, /, *args: Any, **kwargs: Any) -> Tensor:
     x, *others = *args, *kwargs.values()
     if others or not isinstance(x, Tensor) or not -x.ndim <= dim < x.ndim:
         given = [tuple(y.shape) if isinstance(y, Tensor) else type(y).__name__ for y in (x, *others)]
@@ -66,12 +55,15 @@ def _in_tiles(
     if count <= 1:
         return forward(x)
 
-    if dim not in tried and _check_rows_are_independent(forward, x, dim):
-        tried.add(dim)
-
     def run(part: Tensor) -> Tensor:
         y = checkpoint(forward, part, use_reentrant=False) if torch.is_grad_enabled() else forward(part)
-        return _with_same_rows(y, part, dim)
+        if not isinstance(y, Tensor) or y.ndim != part.ndim or y.shape[dim] != part.shape[dim]:
+            found = tuple(y.shape) if isinstance(y, Tensor) else f"a {type(y).__name__}"
+            raise refusal(
+                f"A tiled module must return one tensor with its input's dims and rows, but gave {found} for a "
+                f"tile of shape {tuple(part.shape)}. Tile its parts instead."
+            )
+        return y
 
     if not (work and split):
         return torch.cat([run(part) for part in x.split(_parts(x.shape[dim], count), dim)], dim)
@@ -84,44 +76,6 @@ def _in_tiles(
         resized = [other for other in range(x.ndim) if other != dim and y.shape[other] != x.shape[other]]
         results.append(to_local(y, layout.without(*resized), layout.without(*resized)))
     return _joined(torch.cat(results, dim), work.without(*resized))
-
-
-def _with_same_rows(y: Any, part: Tensor, dim: int) -> Tensor:
-    """Return the module's result `y` for `part`, or raise if it is not one tensor with as many rows."""
-    if not isinstance(y, Tensor) or y.ndim != part.ndim or y.shape[dim] != part.shape[dim]:
-        found = tuple(y.shape) if isinstance(y, Tensor) else f"a {type(y).__name__}"
-        raise refusal(
-            f"A tiled module must return one tensor with its input's dims and rows, but gave {found} for a "
-            f"tile of shape {tuple(part.shape)}. Tile its parts instead."
-        )
-    return y
-
-
-@in_plan_returns(False)
-def _check_rows_are_independent(forward: Callable[[Tensor], Any], x: Tensor, dim: int) -> bool:
-    """Raise if the result for the last row of `x` changes with its neighbour or its position.
-
-    Return whether `x` has values that could show it. Both trial calls start from the same random state, so dropout
-    passes. They are hidden from dispatch modes, since a selective checkpoint expects the same ops when it runs again.
-    """
-    if x.is_meta or traced(x) or is_capturing(x.device) or are_functorch_transforms_active():
-        return False
-    generator, results = default_generator(x.device), []
-    with torch.no_grad(), disable_current_modes():
-        first, last, state = x.narrow(dim, 0, 1), x.narrow(dim, -1, 1), generator.get_state()
-        for neighbour in first, last:
-            pair = torch.cat([neighbour, last], dim)
-            results.append(_with_same_rows(forward(pair), pair, dim).float())
-            is_random = not torch.equal(state, generator.get_state())
-            generator.set_state(state)
-        torch.clear_autocast_cache()  # it may now hold casts of the weights that have no history
-        expected, found = results[0].narrow(dim, 1, 1), results[1].narrow(dim, 1, 1) if is_random else results[1]
-        if (found - expected).norm() > _ROUNDING * expected.norm():
-            raise refusal(
-                f"A tiled module's result for a row of {tuple(x.shape)} along dim {dim} depends on the other rows or "
-                "on its position, so tiles would change it. Tile only parts that treat each row alone, such as MLPs."
-            )
-        return not torch.equal(first, last)
 
 
 def _parts(rows: int, count: int) -> list[int]:
