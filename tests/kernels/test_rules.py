@@ -362,6 +362,19 @@ def test_a_draw_inside_a_custom_op_is_refused(mesh, is_tagged):
                     run(part, 0.5)
 
 
+@pytest.mark.mesh(2)
+def test_a_random_custom_op_compiles_where_its_rule_is_limited(mesh):
+    @torch.library.custom_op("test_rules::dropping", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,))
+    def dropping(x: Tensor, drop_rate: float) -> Tensor:
+        return F.dropout(x, drop_rate) + 1
+
+    dropping.register_fake(lambda x, drop_rate: torch.empty_like(x))
+    shardwise.rule(dropping, "n _ -> n _", when={"drop_rate": 0.0})
+    x, compiled = torch.randn(6, 4), torch.compile(lambda x: dropping(x, 0.0), backend="aot_eager", fullgraph=True)
+    with shardwise.no_gather():
+        assert_close(compiled(split(x, mesh, 0, "ragged")).full_tensor(), x + 1)
+
+
 @pytest.mark.mesh(2, 3)
 def test_kernel_that_adds_a_sum_to_an_argument(mesh):
     def accumulate(x, total):

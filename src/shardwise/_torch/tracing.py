@@ -318,12 +318,13 @@ def watch_for_draws() -> None:
         vars(mode.tracer)["_shardwise_watched_from"] = len(mode.tracer.graph.nodes)
 
 
-def has_traced_a_draw() -> bool:
-    """Return whether an op that was recorded since `watch_for_draws` draws random numbers."""
+def has_traced_a_draw(in_custom_ops: bool) -> bool:
+    """Return whether an op that was recorded since `watch_for_draws` draws random numbers, to judge by its tag."""
     if (mode := get_proxy_mode()) is None:
         return False
     nodes = mode.tracer.graph.nodes
-    return any(map(_draws, islice(reversed(nodes), len(nodes) - vars(mode.tracer)["_shardwise_watched_from"])))
+    recent = islice(reversed(nodes), len(nodes) - vars(mode.tracer)["_shardwise_watched_from"])
+    return any(_draws(node) and (in_custom_ops or node.target.namespace in ("aten", "prims")) for node in recent)
 
 
 _DROPOUT_SWITCHES = "dropout_p", "p_dropout", "dropout", "p", "train", "training"

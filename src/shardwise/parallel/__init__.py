@@ -1,4 +1,8 @@
-"""Tensor parallelism for `nn.Linear` and `nn.Embedding`, with the arguments of `torch.distributed.tensor.parallel`."""
+"""Tensor parallelism for `nn.Linear` and `nn.Embedding`, with the arguments of `torch.distributed.tensor.parallel`.
+
+A style turns a layer's weights into ShardTensors, and says how its input and output are split. The layer's own
+`forward` then runs as any other code on split tensors does, so the pieces may be uneven.
+"""
 
 from shardwise.parallel._styles import (
     ColwiseParallel,

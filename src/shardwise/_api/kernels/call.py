@@ -164,8 +164,9 @@ class KernelCall:
         items = list(result.values()) if isinstance(result, dict) else result
         items = items if isinstance(items, (tuple, list)) else [result]
         positions = tuple([i for i, item in enumerate(items) for _ in leaves_of(item)])
-        outputs = leaves_of(result)
-        return _replaced(result, pieces.leave(request, widths, operands.tensors, local, outputs, positions, counts))
+        outputs, has_when = leaves_of(result), len(rule.when) > 0
+        joined = pieces.leave(request, widths, operands.tensors, local, outputs, positions, counts, has_when)
+        return _replaced(result, joined)
 
     def plan(self, rule: KernelRule) -> tuple[KernelPlan, list[Tensor]]:
         """Return the plan and the operands for a rule without a halo, or raise `RuleDoesNotFit`."""

@@ -131,10 +131,12 @@ def leave(
     results: list[Tensor],
     positions: tuple[int, ...],
     counts: list[Tensor],
+    has_when: bool,
 ) -> list[Tensor]:
     """Carry the kernel's writes back, and join its `results`, whose entries in the rule are at `positions`.
 
-    `counts` has this rank's number of items in a mean, or nothing if that is its number of rows.
+    `counts` has this rank's number of items in a mean, or nothing if that is its number of rows. A graph does not
+    show whether a random custom op draws in this call, so a rule that `has_when` is taken to exclude those that do.
     """
     request = PlanRequest(*fields)
     rule_labels = RuleLabels(*request.rule_labels)
@@ -142,7 +144,7 @@ def leave(
         plan = plan_for(fields, tensors)
     except RuleDoesNotFit:
         return fallback.leave_whole(tensors, pieces, results)
-    if plan.traced and plan.cuts and has_traced_a_draw():
+    if plan.traced and plan.cuts and has_traced_a_draw(in_custom_ops=not has_when):
         raise hard_error(f"{request.kernel} {HAS_DRAWN}")
     if plan.cuts and (problem := find_stray_weight(results, pieces)):
         raise refusal(f"{request.kernel} has a rule, but its results cannot be joined. {problem}")
