@@ -1,6 +1,7 @@
 """`flex_attention` and `varlen_attn` on a split sequence, against attention written out in one process."""
 
 import re
+from contextlib import nullcontext
 from functools import partial
 from itertools import pairwise
 from unittest.mock import patch
@@ -16,7 +17,7 @@ import shardwise
 from shardwise import GatherWarning
 from shardwise._torch.versions import before
 from tests.compare import check, split
-from tests.ops.attending import CLOSE, as_if_long, compare, compiled, counted_scores, qkv, randn
+from tests.ops.attending import CLOSE, as_if_long, compare, compiled, counted_scores, qkv, randn, settings
 from tests.traffic import on_all_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
@@ -68,7 +69,7 @@ def test_as_torch_does_it(mesh, masked):
 
 
 @pytest.mark.mesh(3)
-@pytest.mark.parametrize("how", ["eager", "aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("how", ["eager", "aot_eager", "inductor"])
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.slow
 def test_gradients_reach_captured_tensors_and_come_from_the_log_sum_exp(mesh, how, masked):
@@ -97,7 +98,9 @@ def test_gradients_reach_captured_tensors_and_come_from_the_log_sum_exp(mesh, ho
     known = blocks_of(lambda b, h, m, n: near(b, h, m, n) & (number[m] == number[n]), *wholes[:2])
     lists = known.kv_num_blocks, known.kv_indices, known.full_kv_num_blocks, known.full_kv_indices
     ours = partial(run, by_flex) if how == "eager" else compiled(partial(run, by_flex), how)[0]
-    with as_if_long(), with_backward_on_cpu():
+    # An exchange of heads ends in torch's own op, for which Inductor has no backward on the CPU.
+    ring = settings(ulysses_degree=1) if how == "inductor" else nullcontext()
+    with as_if_long(), with_backward_on_cpu(), ring:
         compare(mesh, partial(run, by_hand), wholes, [2, 2, 2, None, 0, 0], ["empty"], run=ours, atol=1e-4)
 
 
