@@ -104,7 +104,11 @@ def test_replicas_that_do_not_average_their_gradients_fail(mesh):
 
 @pytest.mark.cpu_only
 @pytest.mark.parametrize(
-    "names", [["step of a UNet", "step of Llama"], pytest.param([*LARGE_MODELS], marks=pytest.mark.slow)]
+    "names",
+    [
+        ["step of a UNet", "step of Llama"],
+        pytest.param([*LARGE_MODELS], marks=[pytest.mark.slow, pytest.mark.libraries]),
+    ],
 )
 def test_whole_models_are_timed_even_after_one_timing_has_failed(names):
     report = Report([], [], [], [("GELU", "no dtype"), *timings_of(names)])
