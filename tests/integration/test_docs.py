@@ -145,7 +145,7 @@ def follow_adding_an_op(*contribution):
 
 def test_a_second_entry_for_an_op_is_refused():
     table = OpTable()
-    table.add("add sub.Tensor", 1)
+    table.add(iter(["add", "sub.Tensor"]), 1)
     table.add("add.Tensor", 2)  # an overload may have an entry of its own
     with pytest.raises(ValueError, match="aten::add already has the entry 1"):
         table.add("mul add", 3)

@@ -101,9 +101,10 @@ class OpTable(Generic[T]):
 
     def add(self, ops: Ops, entry: T) -> None:
         """Give `ops` their entry. A second one would hide the first, so it raises."""
-        if taken := [name for name in _names(ops) if name in self.entries]:
+        names = _names(ops)  # `ops` may be an iterator
+        if taken := [name for name in names if name in self.entries]:
             raise ValueError(f"{taken[0]} already has the entry {self.entries[taken[0]]}. Extend that one.")
-        self.replace(ops, entry)
+        self.replace(names, entry)
 
     def replace(self, ops: Ops, entry: T) -> None:
         """Give `ops` this entry in place of any other, as a user's rule does."""
