@@ -31,6 +31,7 @@ def tokenizer():
 
 
 def saved(run, save, name):
+    PartialState().wait_for_everyone()  # another rank may still be reading an earlier file of this name
     if PartialState().is_main_process:
         save(run.output / name)
     PartialState().wait_for_everyone()
