@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from shardwise._api.kernels.call import KernelCall, has_split_tensor
-from shardwise._api.kernels.draws import random_state
+from shardwise._api.kernels.draws import has_drawn, random_state
 from shardwise._api.kernels.table import register_handler
 from shardwise._api.kernels.windows import Box, WindowExchange, box_of, overlap
 from shardwise._layout import Layout
@@ -146,10 +146,10 @@ def _by_whole_windows(call: KernelCall) -> Any:
             WindowExchange(x.shape, layout, taken).fetch(local, batch)
             coordinates = [[[window[0], slice(None), *window[2:]] for window in own]] * call["with_coord"]
             batch = batch.to(device)
-            generator, state = default_generator(batch.device), None if blends else random_state(batch.device)
+            state = None if blends else random_state(batch.device)
             keys, results = monai._flatten_struct(call["predictor"](batch, *coordinates, *args, **extra))
-            if state is not None and (has_split_tensor(results) or not state.equal(generator.get_state())):
-                generator.set_state(state)
+            if state is not None and (has_split_tensor(results) or has_drawn(batch.device, state)):
+                default_generator(batch.device).set_state(state)
                 return NotImplemented  # the predictor has turned out to draw random numbers, or to use split tensors
             if has_split_tensor(results):
                 raise refusal(
